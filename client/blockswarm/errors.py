@@ -1,0 +1,24 @@
+"""The one exception that a swarm raises, in any process and across the wire."""
+
+from typing import Literal
+
+Code = Literal[
+    "invalid",  # the request is wrong, and would be wrong again
+    "not_found",  # no such model or adapter
+    "unauthorized",
+    "too_large",  # past a stated limit
+    "overloaded",  # the queue is full; try later
+    "unavailable",  # no route covered the blocks before the deadline
+    "timeout",
+    "lost",  # the route, or its cache, is gone; a replay on a new route repairs it
+    "changed",  # the weights that the session was pinned to are no longer served
+    "internal",
+]
+
+
+class SwarmError(Exception):
+    """The message names the cause; `code` gives its kind."""
+
+    def __init__(self, message: str, code: Code = "invalid") -> None:
+        super().__init__(message)
+        self.code: Code = code

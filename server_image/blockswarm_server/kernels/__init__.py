@@ -1,0 +1,37 @@
+"""The three operations that a block spends its time in, each with a plain PyTorch reference.
+
+`reference` defines what they compute. `cpu` and `cuda` compute the same, fast, and are imported only when chosen.
+"""
+
+from importlib import import_module
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor, nn
+
+from blockswarm_server.kernels.matrix import Matrix
+
+
+class Kernels(Protocol):
+    """A module with these functions. Tuned ones trace as opaque ops, for any number of rows."""
+
+    def pack(self, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module: ...
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cache: Tensor,
+        table: Tensor,
+        scale: float,
+        window: int,
+        softcap: float,
+        slopes: Tensor | None,
+    ) -> Tensor: ...
+
+    def adapt(self, x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor: ...
+
+
+def tuned_kernels(device: torch.device) -> Kernels:
+    return cast(Kernels, import_module(f"{__name__}.{device.type}"))

@@ -1,0 +1,120 @@
+"""The kernels in plain PyTorch: what the tuned ones are checked against, and what serves when they cannot."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from blockswarm.protocol import PAGE_TOKENS
+from blockswarm_server.kernels.matrix import Matrix
+
+TABLE_HEADER = 3  # the columns of an attention table that come before its page numbers
+
+
+class Packed(nn.Module):
+    """Multiplies [rows, in] by a matrix. All its state is in buffers, and `dense` gives the weights back."""
+
+    codes: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+
+    def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.format, self.group, self.dtype, self.width = matrix.format, matrix.group, dtype, matrix.codes.shape[1]
+        codes = matrix.codes.to(dtype) if matrix.format == "none" else matrix.codes
+        if self.format in ("int4", "nf4"):
+            nibbles = F.pad(codes.view(torch.uint8) & 15, (0, self.width % 2))
+            codes = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+        self.register_buffer("codes", codes)
+        self.register_buffer("scales", matrix.scales)
+        self.register_buffer("zeros", matrix.zeros)
+
+    def dense(self) -> Tensor:
+        codes = self.codes
+        if self.format in ("int4", "nf4"):
+            high = torch.stack([codes << 4, codes], dim=-1).flatten(1)[:, : self.width]
+            codes = (high.view(torch.int8) if self.format == "int4" else high) >> 4
+        return Matrix(self.format, codes, self.scales, self.group, self.zeros).dense(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.dense())
+
+
+def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    return Packed(matrix, dtype).to(device)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float, slopes: Tensor | None
+) -> Tensor:
+    """Differentiable causal attention in one sequence, whose last tokens are the queries. All [tokens, heads, dim]."""
+    keys = torch.arange(len(key), device=query.device)
+    distance = keys[len(key) - len(query) :, None] - keys
+    visible = (distance >= 0) & (distance < (window or len(key)))
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    if not softcap and slopes is None:
+        out = F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    scores = query.float() @ key.float().mT * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if slopes is not None:
+        scores = scores - slopes[:, None, None] * distance
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return (weights.to(value.dtype) @ value)[0].transpose(0, 1)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: Tensor,
+    table: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    slopes: Tensor | None,
+) -> Tensor:
+    """Writes all of `key` and `value` into the paged cache, then attends causally; returns a tensor like `query`.
+
+    query       [tokens, heads, dim]; `key` and `value` have kv_heads. Only the last dimension need be contiguous
+    cache       [pages, 2, kv_heads, PAGE_TOKENS, dim]. Each set of kernels may order a page's inside as it likes.
+                What lies past a sequence's end in its page is stale, and may be NaN
+    table       int32, a line for each step: its first row, its count of rows (at most STEP_TOKENS), the position of
+                its first row, then its sequence's pages. Several lines may be of one sequence. A line with no rows is
+                padding, and rows that no line names give any value
+    window      a token sees this many, itself included; 0 for all
+    softcap     scores become `softcap * tanh(scores / softcap)`; 0 for none
+    slopes      ALiBi's, float32 [heads]: `slope * distance` is taken from the scaled scores
+    """
+    steps = []
+    for line, (first, count, position) in zip(table, table[:, :TABLE_HEADER].tolist(), strict=True):
+        if count:
+            positions = torch.arange(position + count, device=table.device)
+            pages, offsets = line[TABLE_HEADER + positions // PAGE_TOKENS], positions % PAGE_TOKENS
+            rows = slice(first, first + count)
+            cache[pages[position:], :, :, offsets[position:]] = torch.stack([key[rows], value[rows]], dim=1)
+            steps.append((rows, pages, offsets))
+    out = query.new_zeros(query.shape)
+    for rows, pages, offsets in steps:
+        keys, values = cache[pages, :, :, offsets].unbind(1)
+        out[rows] = attention(query[rows], keys, values, scale, window, softcap, slopes)
+    return out
+
+
+def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
+    """What each row's own LoRA adapter adds to the output of a matrix that joins several linears; [rows, out].
+
+    x       [rows, in]
+    down    [slots, parts, rank, in]; the rank may be 0
+    up      [slots, rank, out], scaled. Columns `bounds[p]` to `bounds[p + 1]` belong to part p
+    slots   int32 [rows]; -1 for no adapter. A row is untouched by what other slots hold, NaN included
+    """
+    out = x.new_zeros(len(x), up.shape[-1])
+    for slot in slots[slots >= 0].unique().tolist():
+        rows = slots == slot
+        for part, (start, end) in enumerate(pairwise(bounds)):
+            out[rows, start:end] = F.linear(x[rows], down[slot, part]) @ up[slot, :, start:end]
+    return out

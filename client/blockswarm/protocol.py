@@ -213,6 +213,7 @@ class RouteRequest(Struct, frozen=True):
     pin: Pin | None = None  # set on a replay
     prefix: list[int] | None = None  # the first tokens to come, so that servers which hold them are preferred
     length: Count = 0  # the length that is known to be needed, so that too much is refused at once
+    bulk: bool = False  # for scoring and training: routes that are open together divide over the replicas by speed
 
 
 class Route(Protocol):

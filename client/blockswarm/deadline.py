@@ -1,0 +1,35 @@
+"""How long a request may take, repairs included. Nothing retries past it."""
+
+import asyncio
+from time import monotonic
+
+from blockswarm.errors import SwarmError
+
+TIMEOUT = 120.0  # seconds, unless the caller says otherwise
+FIRST_PAUSE = 0.02
+LONGEST_PAUSE = 1.0
+
+
+class Deadline:
+    __slots__ = ("_end", "_pause", "_timeout")
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._end = monotonic() + timeout
+        self._pause = 0.0
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self._end - monotonic())
+
+    async def back_off(self, error: SwarmError) -> None:
+        """Returns when another attempt is due: at once after the first loss, then ever later.
+
+        Raises if another attempt cannot help, or if there is no time for one.
+        """
+        if error.code != "lost":
+            raise error
+        if self._pause >= self.left:
+            raise SwarmError(f"gave up after {self._timeout:g} s: {error}", "timeout") from error
+        await asyncio.sleep(self._pause)
+        self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)

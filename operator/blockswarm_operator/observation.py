@@ -1,0 +1,45 @@
+"""What a shell, on Kubernetes or on one machine, tells the reconciler about a swarm."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from blockswarm_operator.control import Assignment, Report
+from blockswarm_operator.spec import Spec
+from blockswarm_operator.status import Reason
+
+
+@dataclass(frozen=True)
+class Trouble:
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pod:
+    """A server's pod, or its local process."""
+
+    name: str
+    uid: str  # differs for a pod that is created again under its name
+    pool: str  # these two as `CreatePod` gave them
+    revision: str
+    assignment: Assignment = field(default_factory=Assignment)  # as last written
+    protected: bool = False  # under the disruption budget
+    ready: bool = False  # the kubelet vouches for it, so it is not replaced merely because its report is missing
+    terminating: bool = False  # being deleted
+    exited: bool = False  # ended, and will not be restarted in place
+    cordoned: bool = False  # on a node that takes no new pods
+    trouble: Trouble | None = None  # what keeps it from running: the scheduler, an image pull, crashes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation:
+    name: str
+    spec: Spec
+    generation: int  # rises with each edit of the spec
+    image: str = ""  # the servers' default image
+    pods: Sequence[Pod] = ()
+    reports: Mapping[str, Report] = field(default_factory=dict)  # by the uid of the pod that answered in this round
+    gateway_ready: bool = False
+    trouble: Trouble | None = None  # of no one server: a pod that the API refused, a gateway that cannot start
+    url: str | None = None  # these two only pass into the status
+    selector: str | None = None

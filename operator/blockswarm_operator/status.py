@@ -1,0 +1,146 @@
+"""A `ModelSwarm`'s status, with its conditions and their reasons. Reasons are stable; messages are for people."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+
+class ConditionType(StrEnum):
+    READY = "Ready"  # the weights that the spec names are served in full, and a gateway takes requests
+    PROGRESSING = "Progressing"  # pods or blocks are on their way to what the spec asks
+    DEGRADED = "Degraded"  # a pod or an adapter has a fault, whether or not requests are served
+
+
+class Reason(StrEnum):
+    """Why a condition holds, or an Event happened."""
+
+    SERVING = "Serving"
+    STARTING = "Starting"
+    LOADING = "Loading"
+    SCALED_TO_ZERO = "ScaledToZero"
+    GATEWAY_UNAVAILABLE = "GatewayUnavailable"
+    INVALID_SPEC = "InvalidSpec"
+
+    SETTLED = "Settled"
+    SCALING = "Scaling"
+    ROLLING_OUT = "RollingOut"
+    MOVING_BLOCKS = "MovingBlocks"
+    NO_SPARE_CAPACITY = "NoSpareCapacity"
+
+    HEALTHY = "Healthy"
+    POD_REFUSED = "PodRefused"
+    UNSCHEDULABLE = "Unschedulable"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    CONTAINER_FAILED = "ContainerFailed"
+    UNREACHABLE = "Unreachable"
+    MODEL_NOT_FOUND = "ModelNotFound"
+    MODEL_GATED = "ModelGated"
+    MODEL_UNSUPPORTED = "ModelUnsupported"
+    DTYPE_UNSUPPORTED = "DTypeUnsupported"
+    DEVICE_UNAVAILABLE = "DeviceUnavailable"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
+    LOAD_FAILED = "LoadFailed"
+    COMPUTE_STALLED = "ComputeStalled"
+    ADAPTER_FAILED = "AdapterFailed"
+    PLAIN_PATH = "PlainPath"
+
+    PLACED = "Placed"
+    REPAIRED = "Repaired"
+    REPLICATED = "Replicated"
+    REBALANCED = "Rebalanced"
+    HANDED_OVER = "HandedOver"
+    POD_DELETED = "PodDeleted"
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel, frozen=True, populate_by_name=True, use_attribute_docstrings=True
+    )
+
+
+class Condition(Part):
+    type: str
+    """Ready: the weights that the spec names are served in full, and a gateway takes requests. Progressing: pods or
+    blocks are on their way to what the spec asks. Degraded: a pod or an adapter has a fault."""
+    status: Literal["True", "False"]
+    """Whether the condition holds."""
+    reason: str
+    """The cause, as a stable word for programs."""
+    message: str
+    """The cause, for people."""
+    observed_generation: int
+    """The generation of the spec that this was judged against."""
+    last_transition_time: str
+    """When `status` last changed."""
+
+
+class ModelStatus(Part):
+    name: str
+    """The model that the spec names."""
+    revision: str
+    """The revision that the spec names."""
+    commit: str
+    """What that revision was resolved to. It stays until the spec names another model or revision."""
+    dtype: str
+    """What the servers compute in."""
+    blocks: int
+    """The number of transformer blocks in the model."""
+
+
+class ServerStatus(Part):
+    name: str
+    """The pod's name."""
+    pool: str
+    """The pod's pool; "server" for `spec.servers`."""
+    state: Literal["starting", "idle", "loading", "serving", "draining", "failed"]
+    """What the server is doing."""
+    start: int = 0
+    """The first block that it is assigned."""
+    end: int = 0
+    """The block after the last that it is assigned."""
+    speed: int | None = None
+    """Its capacity in block-tokens a second. Small changes are not written."""
+    message: str | None = None
+    """What is wrong with it, if anything."""
+
+
+class Status(Part):
+    """What the operator last saw."""
+
+    observed_generation: int = 0
+    """The generation of the spec that this status describes."""
+    conditions: list[Condition] = []
+    """Ready, Progressing and Degraded."""
+    replicas: int = 0
+    """The pods of `spec.servers` that exist."""
+    ready_replicas: int = 0
+    """The pods of `spec.servers` that serve all of their span."""
+    selector: str | None = None
+    """The label selector of the pods of `spec.servers`, for autoscalers."""
+    url: str | None = None
+    """Where clients reach the gateway."""
+    model: ModelStatus | None = None
+    """The weights that the swarm is pinned to."""
+    coverage: str | None = None
+    """The blocks that are served, out of all, as in 28/30."""
+    missing_blocks: str | None = None
+    """The spans that no server serves, as in 0:4, 20:22. A span's end is exclusive."""
+    copies: int = 0
+    """The fewest servers that serve any one block."""
+    bottleneck: str | None = None
+    """The blocks that limit throughput, and their servers."""
+    capacity: int = 0
+    """The tokens a second that the placement can carry in full batches. Small changes are not written."""
+    tokens_per_second: int = 0
+    """The tokens a second that pass through the model now. Small changes are not written."""
+    servers: list[ServerStatus] = []
+    """Every server pod, of all pools."""
+
+    def condition(self, kind: ConditionType) -> Condition | None:
+        return next((each for each in self.conditions if each.type == kind), None)
+
+    def to_json(self) -> dict[str, Any]:
+        """As the API stores it: absent fields are left out, so write it by replacing the status, not by merging."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)

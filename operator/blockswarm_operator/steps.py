@@ -1,0 +1,53 @@
+"""What the reconciler asks a shell to do.
+
+A shell takes a round's steps in order. When one fails it skips the rest but for Events, since later steps may rely on
+it; the next round asks again. Every step is safe to repeat.
+"""
+
+from dataclasses import dataclass
+
+from blockswarm_operator.control import Assignment
+from blockswarm_operator.status import Reason
+
+
+@dataclass(frozen=True)
+class CreatePod:
+    """Starts a server with no assignment. A pod that already has the name counts as success."""
+
+    name: str
+    pool: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    """Ends a server gracefully. A pod that is already gone counts as success."""
+
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    uid: str
+    assignment: Assignment
+
+
+@dataclass(frozen=True)
+class Protect:
+    """Puts a pod under the disruption budget, which allows no eviction, or takes it out."""
+
+    name: str
+    uid: str
+    protected: bool
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: Reason
+    message: str
+    warning: bool = False
+
+
+Step = CreatePod | DeletePod | Assign | Protect | Event

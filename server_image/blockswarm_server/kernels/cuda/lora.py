@@ -1,0 +1,60 @@
+"""LoRA for a batch whose rows use different adapters.
+
+cuBLAS multiplies every row by all slots' `down`, side by side, where each slot fills columns of its own. A kernel then
+takes each tile of rows through the `up` of just the slots that occur in it. It selects a row's result, and never masks
+by multiplying, so NaN in one slot reaches no other.
+"""
+
+from itertools import pairwise
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+
+BLOCK_ROWS, BLOCK_RANK, BLOCK_OUT = 16, 16, 128
+
+
+@triton.jit(do_not_specialize=["low", "slots", "count", "low_row", "rank", "part", "parts"])
+def _expand(
+    low, up, slots, out, count, low_row, rank, part, parts, start, end, width,
+    BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_OUT: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
+    outputs = start + tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)[None, :]
+    chosen = tl.load(slots + rows, rows < count, -1)
+    result = tl.zeros([BLOCK_ROWS, BLOCK_OUT], tl.float32)
+    slot = tl.max(chosen, 0)
+    while slot >= 0:
+        mine = (chosen == slot)[:, None]
+        lows = low + rows[:, None] * low_row + (slot * parts + part) * rank
+        ups = up + slot.to(tl.int64) * rank * width + outputs
+        sums = tl.zeros([BLOCK_ROWS, BLOCK_OUT], tl.float32)
+        for first in range(0, rank, BLOCK_RANK):
+            ranks = first + tl.arange(0, BLOCK_RANK)
+            left = tl.load(lows + ranks[None, :], mine & (ranks < rank)[None, :], 0.0)
+            right = tl.load(ups + ranks[:, None] * width, (ranks < rank)[:, None] & (outputs < end), 0.0)
+            sums = tl.dot(left, right, sums, input_precision="ieee")
+        result = tl.where(mine, sums, result)
+        slot = tl.max(tl.where(chosen < slot, chosen, -1), 0)
+    tl.store(out + rows[:, None] * width + outputs, result, (rows < count)[:, None] & (outputs < end))
+
+
+@torch.library.custom_op("blockswarm_cuda::adapt", mutates_args=())
+def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
+    """As `reference.adapt`."""
+    rows, (_, parts, rank, _), width = len(x), down.shape, up.shape[-1]
+    low, out = F.linear(x, down.flatten(0, 2)), x.new_empty(rows, width)
+    up, slots = up.contiguous(), slots.contiguous()
+    for part, (start, end) in enumerate(pairwise(bounds)):
+        _expand[triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(end - start, BLOCK_OUT)](
+            low, up, slots, out, rows, low.stride(0), rank, part, parts, start, end, width,
+            BLOCK_ROWS, BLOCK_RANK, BLOCK_OUT,
+        )  # fmt: skip
+    return out
+
+
+@adapt.register_fake
+def _(x: Tensor, down: Tensor, up: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], up.shape[-1])

@@ -44,7 +44,7 @@ class ModelInfo(Struct, frozen=True):
     """The weights that a server computes with. Servers share a route only if these are equal."""
 
     name: str
-    commit: str  # of the hub's repository; for a folder, a digest of its files' names, sizes and config
+    commit: str  # of the hub's repository; for a folder, a digest of its config and weights
     dtype: str
     quantization: str
     blocks: int

@@ -1,0 +1,38 @@
+"""Which of PEFT's LoRA options a swarm honours. Any other that is set, one newer than this list too, is refused."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from blockswarm.errors import SwarmError
+
+_SCALE = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
+_SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
+_NO_EFFECT_ON_OUTPUT = {
+    *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
+}
+# The other initialisations also change the base model's weights.
+_ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+}
+
+
+def check_options(config: Mapping[str, Any]) -> None:
+    """Takes the content of an adapter_config.json."""
+    for option, value in config.items():
+        if option in _SCALE | _SHOWN_BY_TENSORS | _NO_EFFECT_ON_OUTPUT:
+            continue
+        if value not in _ALLOWED_VALUES.get(option, (None, False, [], {})):
+            raise SwarmError(f"the LoRA option {option}={value!r} is not supported")
+
+
+def scale(config: Mapping[str, Any], module: str, rank: int) -> float:
+    """What the product of a module's two matrices is multiplied by."""
+    patterns = config.get("alpha_pattern") or {}
+    matches = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    alpha = next(matches, config.get("lora_alpha", 8))
+    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))

@@ -1,0 +1,40 @@
+"""blockswarm as a system under test. Generation goes through the HTTP API, and tuning through the client library."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import blockswarm
+from benchmarks.library import Tuner
+from benchmarks.load import Endpoint, Prompt
+from benchmarks.model import Model
+from benchmarks.swarm import cpu_spec, running_swarm
+from benchmarks.workloads import TUNED_PROMPT, Arrivals, concurrently
+
+
+class Blockswarm:
+    def __init__(self, model: Model, endpoint: Endpoint, swarm: blockswarm.Swarm) -> None:
+        self._model, self._endpoint, self._swarm = model, endpoint, swarm
+
+    def generate(self, prompts: Sequence[Prompt], tokens: int) -> list[Arrivals]:
+        return concurrently(lambda prompt: self._endpoint.complete(prompt, tokens).times, prompts)
+
+    def tune(self, batch: Sequence[Prompt]) -> None:
+        self._tuner.step(batch)
+
+    @cached_property
+    def _tuner(self) -> Tuner:
+        return Tuner(
+            blockswarm.AutoDistributedModelForCausalLM.from_pretrained(
+                self._model.name, swarm=self._swarm, tuning_mode="ptune", pre_seq_len=TUNED_PROMPT
+            )
+        )
+
+
+@contextmanager
+def start(model: Model, quantization: str, servers: int) -> Iterator[Blockswarm]:
+    span = math.ceil(model.blocks / servers)
+    spec = cpu_spec(model.name, servers, span, dtype="bfloat16", quantization={"type": quantization})
+    with running_swarm(spec) as running, blockswarm.Swarm(running.endpoint.url, running.endpoint.token) as swarm:
+        yield Blockswarm(model, running.endpoint, swarm)

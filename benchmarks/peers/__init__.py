@@ -1,0 +1,1 @@
+"""The systems that we compare with. Each listens and connects on loopback only."""

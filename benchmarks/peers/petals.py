@@ -1,0 +1,63 @@
+"""A private Petals swarm of two servers. Its client needs an older transformers, so it has a process of its own."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from benchmarks.load import Prompt
+from benchmarks.model import Model
+from benchmarks.peers import install
+from benchmarks.processes import Child, child
+from benchmarks.workloads import Arrivals
+
+_LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
+_SERVER = ["--no_auto_relay", "--skip_reachability_check", "--throughput", 1000, "--num_handlers", 1, "--device", "cpu"]
+_ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONWARNINGS": "ignore"}
+
+
+class Petals:
+    def __init__(self, client: Child, connection: Connection) -> None:
+        self._client, self._connection = client, connection
+
+    def generate(self, prompts: Sequence[Prompt], tokens: int) -> list[Arrivals]:
+        return self._call("generate", prompts, tokens)
+
+    def tune(self, batch: Sequence[Prompt]) -> None:
+        self._call("tune", batch)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        self._connection.send((method, arguments))
+        # Blocked in `poll` for nearly all of the wait, so the answer is read as soon as it comes.
+        self._client.wait_until(lambda: self._connection.poll(60), timeout=1800)
+        return self._connection.recv()
+
+
+@contextmanager
+def start(model: Model) -> Iterator[Petals]:
+    with ExitStack() as stack:
+
+        def launch(*arguments: object) -> Child:
+            command = [install.PETALS_PYTHON, "-m", "benchmarks.peers.petals_process", *arguments]
+            return stack.enter_context(
+                child(command, OMP_NUM_THREADS=str(max(1, torch.get_num_threads() // 2)), **_ENVIRONMENT)
+            )
+
+        scratch, weights = Path(stack.enter_context(TemporaryDirectory())), install.folder(model)
+        dht = launch("dht", *_LOOPBACK, "--no_relay")
+        peer = dht.wait_until(lambda: re.search(r"/ip4/127\.0\.0\.1/tcp/\d+/p2p/\w+", dht.output))[0]
+        shared = [weights, "--torch_dtype", "bfloat16", "--dht_prefix", "bench", "--initial_peers", peer, *_LOOPBACK]
+        servers = [
+            launch("server", *shared, *_SERVER, "--cache_dir", scratch, "--block_indices", span)
+            for span in (f"0:{model.blocks // 2}", f"{model.blocks // 2}:{model.blocks}")
+        ]
+        client = launch("client", weights, peer, scratch / "socket")
+        for server in servers:
+            server.wait_until(lambda server=server: "] Started" in server.output)
+        client.wait_until(lambda: "Listening" in client.output)
+        yield Petals(client, stack.enter_context(Client(str(scratch / "socket"))))

@@ -8,17 +8,15 @@ succeeds: after an error or a cancellation the sequence is as it was, and can go
 A session belongs to one event loop. Appends to different sequences may overlap.
 """
 
-import asyncio
 from dataclasses import dataclass
 from itertools import count, islice
 from typing import NamedTuple, Self
-
-from msgspec.structs import replace
 
 from blockswarm.arrays import Array
 from blockswarm.deadline import TIMEOUT, Deadline
 from blockswarm.errors import SwarmError
 from blockswarm.history import History, join
+from blockswarm.lease import Lease
 from blockswarm.protocol import Lora, Output, Pin, Result, Route, RouteRequest, Span, Step, Transport
 
 
@@ -89,6 +87,9 @@ class Sequence:
         if self._busy:
             raise SwarmError("a sequence takes one append at a time")
 
+    def _cached_on(self, route: Route) -> int:
+        return self._cached if self._cache and self._cache.route is route else 0
+
     def _hold(self, cache: _Cache | None, cached: int) -> None:
         old, self._cache, self._cached = self._cache, cache, cached
         if cache:
@@ -111,16 +112,19 @@ class Session:
         length: int = 0,
         timeout: float = TIMEOUT,
     ) -> None:
-        self.pin = pin  # set by the first route
-        self.failovers = 0
-        self._transport = transport
-        self._request = RouteRequest(blocks, adapter, length=length)
+        self._lease = Lease(transport, RouteRequest(blocks, adapter, pin, length=length))
         self._timeout = timeout
-        self._route: Route | None = None
-        self._opening = asyncio.Lock()
         self._sequences: dict[Sequence, None] = {}
         self._ids = count()
-        self._closed = False
+
+    @property
+    def pin(self) -> Pin | None:
+        """Set by the first route."""
+        return self._lease.pin
+
+    @property
+    def failovers(self) -> int:
+        return self._lease.failovers
 
     def __enter__(self) -> Self:
         return self
@@ -142,7 +146,7 @@ class Session:
                 histories.append(self._admit(append))
             while appends:
                 try:
-                    route = self._route or await self._open(histories, deadline)
+                    route = self._lease.route or await self._open(histories, deadline)
                     return await self._run(route, appends, histories, deadline)
                 except SwarmError as error:
                     await deadline.back_off(error)
@@ -152,9 +156,7 @@ class Session:
                 append.sequence._busy = False
 
     def close(self) -> None:
-        self._closed = True
-        if self._route:
-            self._abandon(self._route)
+        self._lease.close()
 
     def _admit(self, append: Append) -> History:
         sequence = append.sequence
@@ -168,39 +170,22 @@ class Session:
         return history
 
     async def _open(self, histories: list[History], deadline: Deadline) -> Route:
-        async with self._opening:
-            if not self._route and not self._closed:
-                first = histories[0].chunks(0)[:1]
-                prefix = first[0].inputs.tokens() if first and first[0].inputs.is_tokens else None
-                length = max(self._request.length, *(history.length for history in histories))
-                request = replace(self._request, pin=self.pin, prefix=prefix, length=length)
-                self._route = await self._transport.open(request, deadline.left)
-                self.pin = self._route.pin
-            if self._route and not self._closed:
-                return self._route
-            self.close()
-            raise SwarmError("the session is closed")
+        first = histories[0].chunks(0)[:1]
+        prefix = first[0].inputs.tokens() if first and first[0].inputs.is_tokens else None
+        return await self._lease.open(deadline, prefix, max(history.length for history in histories))
 
     async def _run(
         self, route: Route, appends: list[Append], histories: list[History], deadline: Deadline
     ) -> list[Result]:
         named: list[_Cache] = []
-        try:
-            plans = [self._plan(route, *pair, named) for pair in zip(appends, histories, strict=True)]
-            steps = [step for plan in plans for step in plan]
-            replies = iter(await route.run(steps, deadline.left) if steps else ())
-        except BaseException as error:  # a cancellation too: nobody knows which steps ran
-            if route is self._route:
-                self.failovers += isinstance(error, SwarmError) and error.code == "lost"
-                self._abandon(route)
-            elif isinstance(error, SwarmError):
-                raise SwarmError(str(error), "lost") from error  # another append's failure ended the route
-            raise
+        plans = [self._plan(route, *pair, named) for pair in zip(appends, histories, strict=True)]
+        steps = [step for plan in plans for step in plan]
+        replies = iter(await self._lease.run(route, steps, deadline) if steps else ())
         results = []
         for append, history, plan in zip(appends, histories, plans, strict=True):
             sequence = append.sequence
             sequence._history = history
-            if plan and sequence._cache:
+            if plan:
                 sequence._cached = history.length
             results.append(join(list(islice(replies, len(plan))), append.inputs.rows if append.trace else 0))
         for cache in named:
@@ -211,7 +196,7 @@ class Session:
     def _plan(self, route: Route, append: Append, history: History, named: list[_Cache]) -> list[Step]:
         """Chooses the cache to write to, adds those that the steps name to `named`, and returns the steps."""
         sequence, output = append.sequence, append.output
-        source, cached = self._source(sequence)
+        source, cached = self._source(route, sequence)
         start = min(cached, history.length - (output.last if output else 0))
         if start == history.length:
             return []
@@ -228,25 +213,18 @@ class Session:
         traced = append.inputs.rows if append.trace else 0
         return list(history.steps(cache.id, parent.id if parent else None, start, output, traced))
 
-    def _source(self, sequence: Sequence) -> tuple[_Cache | None, int]:
-        """The cache that holds the longest start of the sequence, and that start's length."""
-        source, cached = sequence._cache, sequence._cached
-        if cached < sequence.length:
-            for other in self._sequences:
-                if other._cached > cached:
-                    shared = min(other._cached, sequence._history.shared(other._history))
-                    if shared > cached:
-                        source, cached = other._cache, shared
-                    if cached == sequence.length:
-                        break
+    def _source(self, route: Route, sequence: Sequence) -> tuple[_Cache | None, int]:
+        """The route's cache that holds the longest start of the sequence, and that start's length."""
+        source, cached = sequence._cache, sequence._cached_on(route)
+        for other in self._sequences:
+            if cached == sequence.length:
+                break
+            if other._cached_on(route) > cached:
+                shared = min(other._cached, sequence._history.shared(other._history))
+                if shared > cached:
+                    source, cached = other._cache, shared
         return source, cached
 
     def _collect(self, cache: _Cache) -> None:
-        if not cache.holders and not cache.flights and cache.route is self._route:
+        if not cache.holders and not cache.flights and cache.route is self._lease.route:
             cache.route.release([cache.id])
-
-    def _abandon(self, route: Route) -> None:
-        self._route = None
-        for sequence in self._sequences:
-            sequence._cache, sequence._cached = None, 0
-        route.close()

@@ -5,6 +5,9 @@ them. Only the device knows how long a line is. The grid is sized for the longes
 programs stride over a line's tiles, which keeps any other table right as well.
 """
 
+# Triton gives a meaning of its own to annotations on a kernel's parameters.
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

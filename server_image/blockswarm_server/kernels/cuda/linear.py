@@ -5,6 +5,9 @@ are bound by arithmetic, so the matrix is decoded into scratch memory and cuBLAS
 weights that `dense` returns, and neither uses atomics, so results repeat.
 """
 
+# Triton gives a meaning of its own to annotations on a kernel's parameters.
+# mypy: allow-untyped-defs
+
 import math
 
 import torch

@@ -5,6 +5,9 @@ takes each tile of rows through the `up` of just the slots that occur in it. It 
 by multiplying, so NaN in one slot reaches no other.
 """
 
+# Triton gives a meaning of its own to annotations on a kernel's parameters.
+# mypy: allow-untyped-defs
+
 from itertools import pairwise
 
 import torch

@@ -1,0 +1,18 @@
+"""Run a block server, as the operator and `up` do.
+
+Its settings come from the environment, in BLOCKSWARM_SETTINGS.
+"""
+
+from argparse import ArgumentParser, Namespace
+
+
+def configure(parser: ArgumentParser) -> None:
+    pass
+
+
+def run(args: Namespace) -> None:
+    from blockswarm_operator.control import ServerSettings
+    from blockswarm_server.mesh.member import run_member
+    from blockswarm_server.server.process import serve
+
+    run_member(ServerSettings, serve)

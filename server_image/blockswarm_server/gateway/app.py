@@ -1,0 +1,86 @@
+"""What a gateway serves to clients. Everything under /v1 needs a token."""
+
+import hmac
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from blockswarm.errors import SwarmError
+from blockswarm.relayed import RELAY_PATH
+from blockswarm_operator.control import GatewaySettings, Report
+from blockswarm_server.gateway import api
+from blockswarm_server.gateway.errors import answer_errors
+from blockswarm_server.gateway.fleet import Fleet
+from blockswarm_server.gateway.relay import Relay
+from blockswarm_server.mesh.member import probe
+from blockswarm_server.mesh.watched import WatchedFile, secrets_in
+
+BODY_BYTES = 16 << 20
+
+
+def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Application:
+    def unready() -> str | None:
+        if fleet.info is None:
+            return "no server has the model"
+        return None if fleet.ready else f"no server holds blocks {', '.join(map(str, fleet.missing))}"
+
+    async def swarm(_request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(_overview(fleet, settings)), content_type="application/json")
+
+    app = web.Application(middlewares=[answer_errors, _require_token(settings.token_file)], client_max_size=BODY_BYTES)
+    app.add_routes([probe("/healthz", lambda: None), probe("/readyz", unready)])
+    app.add_routes([web.get("/v1/swarm", swarm), web.get(RELAY_PATH, relay.serve)])
+    app.add_routes(api.routes(fleet, settings))
+    return app
+
+
+def _require_token(token_file: str) -> Middleware:
+    tokens = WatchedFile(token_file, secrets_in)
+    if not tokens.current():
+        raise SwarmError(f"{token_file} must hold the clients' tokens, one a line")
+
+    @web.middleware
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path.startswith("/v1"):
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            if scheme.lower() != "bearer":
+                raise SwarmError('send the swarm\'s token as "Authorization: Bearer TOKEN"', "unauthorized")
+            given = token.strip().encode(errors="surrogateescape")
+            if not any(hmac.compare_digest(given, known) for known in tokens.current()):
+                raise SwarmError("the token is not this swarm's", "unauthorized")
+        return await handler(request)
+
+    return check
+
+
+def _overview(fleet: Fleet, settings: GatewaySettings) -> dict[str, object]:
+    info = fleet.info
+    return {
+        "swarm": settings.swarm,
+        "model": info.name if info else settings.model,
+        "blocks": info.blocks if info else 0,
+        "ready": fleet.ready,
+        "replicas": fleet.replicas,
+        "missing": fleet.missing,
+        "adapters": sorted(fleet.adapters),
+        "info": info,
+        "servers": [_server(report) for report in sorted(fleet.reports, key=lambda r: (r.assigned, r.name))],
+    }
+
+
+def _server(report: Report) -> dict[str, object]:
+    return {
+        "name": report.name,
+        "start": report.serving.start,
+        "end": report.serving.end,
+        "state": report.state,
+        "speed": report.speed.capacity if report.speed else 0.0,
+        "pid": report.pid,
+        "assigned": report.assigned,
+        "adapters": report.adapters,
+        "adapter_errors": report.adapter_errors,
+        "load": report.load,
+        "plain_reason": report.plain_reason,
+        "problem": report.problem,
+    }

@@ -1,0 +1,49 @@
+"""A gateway's life: it joins its swarm, serves clients, and finishes their streams when it is told to stop."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from aiohttp import web
+
+from blockswarm_operator.control import GatewaySettings
+from blockswarm_server.gateway.app import build_app
+from blockswarm_server.gateway.fleet import Fleet
+from blockswarm_server.gateway.relay import Relay
+from blockswarm_server.mesh.discovery import Discovery
+from blockswarm_server.mesh.member import Member, join_address, probe
+
+log = logging.getLogger(__name__)
+
+FIRST_LOOK_SECONDS = 3.0  # for running servers to find a new gateway, before it tells clients that none is there
+DRAIN_SECONDS = 50.0
+
+
+async def serve(settings: GatewaySettings, member: Member, stopping: asyncio.Event) -> None:
+    discovery, fleet = Discovery(member), Fleet(member, prefix_cache=settings.prefix_cache)
+    relay = Relay(fleet)
+    app = build_app(fleet, relay, settings)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=DRAIN_SECONDS)
+    await runner.setup()
+    probes = [probe("/healthz", lambda: None), probe("/readyz", lambda: None if runner.sites else "not accepting")]
+    async with (
+        member.listen(settings.mesh.probe_port, probes),
+        member.listen(settings.mesh.port, [discovery.seed_route()], member.keyring.listening()),
+        asyncio.TaskGroup() as tasks,
+    ):
+        following = tasks.create_task(fleet.run(discovery))
+        deadline = time.monotonic() + FIRST_LOOK_SECONDS
+        while not (fleet.ready or stopping.is_set()) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        site = web.TCPSite(runner, settings.host, settings.port, backlog=1024)
+        await site.start()
+        log.info("gateway %s listens on %s", member.name, join_address(settings.host, settings.port))
+        await stopping.wait()
+        log.info("draining")
+        await site.stop()  # first, so that the clients that are asked to move cannot come back here
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                await relay.drain()
+                await runner.cleanup()
+        following.cancel()

@@ -1,0 +1,217 @@
+"""An open route at its gateway: it turns work into calls, and replies into results.
+
+A call costs a dictionary entry and no task, timer or lock. The first failure ends the route and frees its cache; the
+batch that caused it gets the cause, and every other is told "lost", so that its session replays.
+"""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+
+from msgspec.structs import replace
+
+from blockswarm import wire
+from blockswarm.errors import SwarmError
+from blockswarm.protocol import Backward, Failure, Result, Reuse, RouteRequest, Step, Work
+from blockswarm_server.calls import Call, Release, Reply
+from blockswarm_server.gateway.catalog import Choice
+from blockswarm_server.gateway.prefix import Lookup, PageNamer, trim
+
+MAX_WORKS = 65536  # in flight on one route
+GRACE_SECONDS = 0.5  # lets a server's own timeout, which knows the cause, come first
+
+Done = Callable[[list[Result] | Failure], None]
+_NOTHING = Result()
+
+
+@dataclass(eq=False, slots=True)
+class _Batch:
+    route: "ServerRoute"
+    works: Sequence[Work]
+    timeout: float
+    deadline: float
+    done: Done
+    results: list[Result] = field(default_factory=list)
+    calls: list[int] = field(default_factory=list)
+    awaited: int = 0
+    then: Callable[[], None] | None = None  # what follows once nothing is awaited
+
+
+class Exchange:
+    """The open routes of one gateway, and their calls in flight."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.routes: set[ServerRoute] = set()
+        self.ids: Iterator[int] = count()
+        self.calls: dict[int, tuple[_Batch, list[Result], int]] = {}  # with where each result goes
+
+    def deliver(self, reply: Reply) -> None:
+        if (call := self.calls.pop(reply.id, None)) is None:
+            return
+        batch, results, index = call
+        if isinstance(reply.outcome, Failure):
+            batch.route.fail(reply.outcome, batch)
+            return
+        results[index] = reply.outcome
+        batch.awaited -= 1
+        if not batch.awaited and batch.then:
+            batch.then()
+
+
+class ServerRoute:
+    def __init__(
+        self,
+        exchange: Exchange,
+        request: RouteRequest,
+        choice: Choice,
+        links: Sequence[wire.Link],
+        pages: PageNamer | None,
+    ) -> None:
+        self.request = request
+        self.pin, self.hops = choice
+        self.leaving: str | None = None  # why the route should make way for another, at its next step
+        self._exchange = exchange
+        self._links = links  # one for each hop
+        self._pages = pages
+        self._session = secrets.randbits(63)
+        self._since = time.time()
+        self._batches: dict[_Batch, None] = {}  # in flight or held, in order
+        self._held: deque[_Batch] = deque()  # while a lookup is out, later batches wait behind it
+        self._looking_up = False
+        self._works = 0
+        self._lost: Failure | None = None
+        exchange.routes.add(self)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._batches)
+
+    async def run(self, works: Sequence[Work], timeout: float) -> list[Result]:
+        future: asyncio.Future[list[Result] | Failure] = asyncio.get_running_loop().create_future()
+        self.submit(works, timeout, lambda outcome: None if future.done() else future.set_result(outcome))
+        if isinstance(outcome := await future, Failure):
+            raise SwarmError(outcome.message, outcome.code)
+        return outcome
+
+    def submit(self, works: Sequence[Work], timeout: float, done: Done) -> None:
+        """`run`, with a callback."""
+        if self.leaving and not any(isinstance(work, Backward) for work in works):  # its tape cannot move
+            self.lose(self.leaving)
+        if self._lost:
+            done(self._lost)
+            return
+        batch = _Batch(self, works, timeout, time.monotonic() + timeout, done)
+        self._batches[batch] = None
+        self._works += len(works)
+        if self._works > MAX_WORKS:
+            self.fail(Failure(f"a route takes at most {MAX_WORKS} steps at once", "too_large"), batch)
+        elif self._looking_up:
+            self._held.append(batch)
+        else:
+            self._start(batch)
+
+    def release(self, sequences: Sequence[int]) -> None:
+        if self._pages:
+            self._pages.forget(sequences)
+        if not self._lost:
+            self._tell_servers(Release(self._session, list(sequences)))
+
+    def close(self) -> None:
+        self.lose("the route is closed")
+
+    def lose(self, reason: str) -> None:
+        self.fail(Failure(reason, "lost"))
+
+    def fail(self, failure: Failure, culprit: _Batch | None = None) -> None:
+        if self._lost:
+            return
+        self._lost = Failure(failure.message, "lost")
+        self._exchange.routes.discard(self)
+        self._tell_servers(Release(self._session))
+        self._held.clear()
+        batches, self._batches, self._pages = self._batches, {}, None
+        for batch in batches:
+            for call in batch.calls:
+                self._exchange.calls.pop(call, None)
+            batch.then = None
+            batch.done(failure if batch is culprit else self._lost)
+
+    def sweep(self, now: float) -> None:
+        """Enforces deadlines, and lets a draining server go when this route is idle."""
+        late = next((batch for batch in self._batches if now > batch.deadline + GRACE_SECONDS), None)
+        if late:
+            self.fail(Failure(f"the servers did not answer within {late.timeout:.3g} s", "timeout"), late)
+        elif self.leaving and not self._batches:
+            self.lose(self.leaving)
+
+    def _start(self, batch: _Batch) -> None:
+        lookups: list[Lookup] = []
+        if self._pages:
+            batch.works, lookups = self._pages.name(batch.works)
+        batch.results = [_NOTHING] * len(batch.works)
+        if not lookups:
+            self._send(batch, enumerate(batch.works), batch.results, partial(self._finish, batch, {}))
+            return
+        self._looking_up = True
+        found = [_NOTHING] * len(lookups)
+        reuses = (Reuse(lookup.sequence, lookup.keys) for lookup in lookups)
+        self._send(batch, enumerate(reuses), found, partial(self._resume, batch, lookups, found))
+
+    def _resume(self, batch: _Batch, lookups: list[Lookup], found: list[Result]) -> None:
+        """Sends what the prefix cache has left of a batch, and then the batches that waited."""
+        works = dict(enumerate(batch.works))
+        reused = {}
+        for lookup, result in zip(lookups, found, strict=True):
+            for index in lookup.steps:
+                step = works[index]
+                assert isinstance(step, Step)
+                if rest := trim(step, result.reused):
+                    works[index], reused[index] = rest, rest.position - step.position
+                else:
+                    del works[index]
+                    reused[index] = step.inputs.rows
+        self._looking_up = False
+        self._send(batch, iter(works.items()), batch.results, partial(self._finish, batch, reused))
+        while self._held and not self._looking_up:
+            self._start(self._held.popleft())
+
+    def _send(
+        self, batch: _Batch, works: Iterator[tuple[int, Work]], results: list[Result], then: Callable[[], None]
+    ) -> None:
+        exchange, timeout = self._exchange, max(batch.deadline - time.monotonic(), 0.0)
+        try:
+            for index, work in works:
+                hops, link = (
+                    (self.hops[::-1], self._links[-1]) if isinstance(work, Backward) else (self.hops, self._links[0])
+                )
+                call = next(exchange.ids)
+                link.send(
+                    Call(call, exchange.origin, self._session, self._since, timeout, self.pin.adapter, hops, work)
+                )
+                exchange.calls[call] = batch, results, index
+                batch.calls.append(call)
+                batch.awaited += 1
+        except SwarmError as error:
+            self.fail(Failure(str(error), error.code), batch)
+            return
+        batch.then = then
+        if not batch.awaited:
+            then()
+
+    def _finish(self, batch: _Batch, reused: dict[int, int]) -> None:
+        del self._batches[batch]
+        self._works -= len(batch.works)
+        batch.then = None
+        for index, tokens in reused.items():
+            batch.results[index] = replace(batch.results[index], reused=tokens)
+        batch.done(batch.results)
+
+    def _tell_servers(self, release: Release) -> None:
+        for link in self._links:
+            link.send(release)

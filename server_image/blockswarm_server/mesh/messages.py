@@ -1,0 +1,36 @@
+"""What gateways and servers say about themselves, beside the calls that they exchange."""
+
+from msgspec import Struct
+
+from blockswarm.protocol import Message, ModelInfo
+from blockswarm_operator.control import Report
+
+GATEWAY_PATH = "/gateway"  # at a server: a gateway's link
+HOP_PATH = "/hop"  # at a server: the previous hop's link
+FILES_PATH = "/files"  # at a server: `Files`
+SEED_PATH = "/seed"  # at a gateway: `Seed`
+
+SERVER_PATIENCE_SECONDS = 3.0  # a server that is silent for this long is lost
+GATEWAY_PATIENCE_SECONDS = 15.0
+
+
+class Status(Message, frozen=True):
+    report: Report
+    since: float  # when the server took up `report.model`, in Unix time; it tells the newer of two versions
+
+
+class Broken(Message, frozen=True):
+    """The sender's link to a next hop failed, perhaps with calls on it."""
+
+    address: str
+    reason: str
+
+
+class Files(Struct, frozen=True):
+    model: ModelInfo | None
+    contents: dict[str, bytes]
+
+
+class Seed(Struct, frozen=True):
+    incarnation: str
+    multiaddr: str  # of the gateway's DHT node

@@ -1,0 +1,1 @@
+"""The block server: the network and the process around an engine."""

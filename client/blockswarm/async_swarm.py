@@ -1,0 +1,159 @@
+"""A swarm for asyncio. `Swarm` runs this same code on a thread of its own."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from blockswarm.address import parse_address
+from blockswarm.deadline import TIMEOUT
+from blockswarm.endpoint import Endpoint
+from blockswarm.errors import SwarmError
+from blockswarm.ledgers import Completion, GenerateLedger, Ledger, ScoreLedger, TokenizeLedger
+from blockswarm.native import End, GenerateOptions, Model, Request, Token, parse
+from blockswarm.protocol import Lora
+
+if TYPE_CHECKING:
+    import torch
+
+NEW_TOKENS = 256  # unless the caller says otherwise
+PROGRESS_DELAY = 2.0  # seconds before a call counts as long
+
+TextLike = str | Sequence[int]
+ContextLike = TextLike | Sequence[dict[str, Any]]
+
+
+class OwnAdapter(Protocol):
+    def snapshot(self) -> Lora: ...
+
+
+Adapter = str | Lora | OwnAdapter | None
+
+
+class AsyncSwarm:
+    """Belongs to one event loop. Cancelling a call ends its work in the swarm.
+
+    `url` is a gateway's, or `k8s://NAMESPACE/NAME`. `timeout` is the longest that a call waits without any progress.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None, timeout: float = TIMEOUT) -> None:
+        address = parse_address(url, token)
+        self.url = address.name
+        self.timeout = parse({"timeout": timeout}, Request).timeout
+        self.connection = Endpoint(address, self.timeout)
+
+    def __repr__(self) -> str:
+        return f"AsyncSwarm({self.url!r})"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self.connection.close()
+
+    async def generate(
+        self,
+        contexts: Sequence[ContextLike],
+        *,
+        num_return_sequences: int = 1,
+        adapter: Adapter = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> list[list[Completion]]:
+        """See `Swarm.generate`."""
+        count = num_return_sequences
+        if not isinstance(count, int) or count < 1:
+            raise SwarmError(f"num_return_sequences must be a whole number of at least 1, not {count!r}")
+        contexts = [contexts] if isinstance(contexts, str) else contexts
+        ledger = GenerateLedger(contexts, count, _options(**options), _portable(adapter))
+        await self._fill("generate", ledger, timeout, progress)
+        return [ledger.completions[start : start + count] for start in range(0, ledger.size, count)]
+
+    def stream(
+        self, context: ContextLike, *, adapter: Adapter = None, timeout: float | None = None, **options: Any
+    ) -> AsyncGenerator[str, None]:
+        """See `Swarm.stream`."""
+        ledger = GenerateLedger([context], 1, _options(**options), _portable(adapter))
+
+        async def pieces() -> AsyncGenerator[str, None]:
+            async with aclosing(self.connection.call("/v1/generate", ledger.remaining, timeout)) as events:
+                async for event in events:
+                    ledger.record(event)
+                    if isinstance(event, Token | End) and event.text:
+                        yield event.text
+
+        return pieces()
+
+    async def score(
+        self,
+        contexts: Sequence[ContextLike],
+        candidates: Sequence[Sequence[TextLike]],
+        *,
+        adapter: Adapter = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+    ) -> list[torch.Tensor]:
+        """See `Swarm.score`. Here the scores carry no gradient."""
+        import torch
+
+        ledger = ScoreLedger(contexts, candidates, _portable(adapter))
+        await self._fill("score", ledger, timeout, progress)
+        return [torch.tensor(scores, dtype=torch.float32) for scores in ledger.scores]
+
+    async def tokenize(self, texts: Sequence[ContextLike]) -> list[list[int]]:
+        """See `Swarm.tokenize`."""
+        ledger = TokenizeLedger(texts)
+        await self._fill("tokenize", ledger, None, False)
+        return ledger.rows
+
+    async def describe(self) -> Model:
+        """See `Swarm.describe`."""
+        found: list[Any] = []
+        async for event in self.connection.call("/v1/describe", lambda: None if found else Request()):
+            found.append(event)
+        return found[0]
+
+    async def status(self) -> dict[str, Any]:
+        """See `Swarm.status`."""
+        return await self.connection.get("/v1/swarm")
+
+    async def _fill(self, name: str, ledger: Ledger, timeout: float | None, progress: bool | None) -> None:
+        with _progress(name, ledger.size, progress) as advance:
+            async with aclosing(self.connection.call(f"/v1/{name}", ledger.remaining, timeout)) as events:
+                async for event in events:
+                    advance(ledger.record(event))
+
+
+def _options(do_sample: bool | None = None, max_new_tokens: int | None = NEW_TOKENS, **options: Any) -> GenerateOptions:
+    """As in transformers, `do_sample` decides. Without it, a temperature above zero asks for sampling."""
+    if do_sample is not None and not do_sample:
+        options["temperature"] = 0.0
+    elif do_sample and options.get("temperature") is None:
+        options["temperature"] = 1.0
+    return parse({**options, "max_new_tokens": max_new_tokens}, GenerateOptions)
+
+
+def _portable(adapter: Adapter) -> str | Lora | None:
+    if adapter is None or isinstance(adapter, str | Lora):
+        return adapter
+    if not hasattr(adapter, "snapshot"):
+        raise SwarmError(f"adapter must be a served name or come from new_adapter, not a {type(adapter).__name__}")
+    return adapter.snapshot()
+
+
+@contextmanager
+def _progress(name: str, total: int, shown: bool | None) -> Iterator[Callable[[int], object]]:
+    """Unless the caller decides, a bar appears on a terminal, once the call has turned out long."""
+    if shown is False or (shown is None and not (sys.stderr and sys.stderr.isatty())):
+        yield lambda done: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc=name, total=total, leave=False, delay=0 if shown else PROGRESS_DELAY) as bar:
+        yield bar.update

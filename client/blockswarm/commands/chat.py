@@ -1,0 +1,128 @@
+"""Talk with the model in the terminal.
+
+Ctrl-C stops an answer, and Ctrl-D leaves. /help lists the commands.
+"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import suppress
+from time import monotonic
+
+from rich.console import Console
+from rich.text import Text
+
+from blockswarm.commands.reach import add_swarm_flags, reach
+from blockswarm.commands.sampling import add_sampling_flags, opening, sampling_options
+from blockswarm.commands.terminal import echo, printable
+from blockswarm.errors import SwarmError
+from blockswarm.swarm import Swarm
+
+NEW_TOKENS = 1024
+HELP = """\
+/clear        forget the conversation
+/retry        answer the last message again, by sampling
+/system TEXT  set the system message
+/exit         leave, as does Ctrl-D
+End a line with \\ to go on to another. Ctrl-C stops an answer."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_sampling_flags(parser, NEW_TOKENS)
+    add_swarm_flags(parser)
+
+
+def run(args: Namespace) -> int:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives `input` line editing and history)
+    with reach(args) as swarm:
+        return Chat(swarm, args).talk()
+
+
+class Chat:
+    def __init__(self, swarm: Swarm, args: Namespace) -> None:
+        model = swarm.describe()
+        if not model.has_chat_template:
+            raise SwarmError(f"{model.info.name} has no chat template; `blockswarm generate` continues a text")
+        self._swarm, self._info = swarm, model.info
+        self._options = sampling_options(args)
+        self._system = opening(args)
+        self._turns: list[dict[str, str]] = []
+        self._interactive = sys.stdin.isatty()
+        self._console = Console(stderr=True)
+        self._failed = False
+
+    def talk(self) -> int:
+        if self._interactive:
+            self._console.print(Text.assemble((printable(self._info.name), "bold"), ("  /help for commands\n", "dim")))
+        while (line := self._read()) is not None:
+            command, _, rest = line.partition(" ")
+            match command:
+                case "/exit" | "/quit":
+                    break
+                case "/help":
+                    self._note(HELP)
+                case "/clear":
+                    self._turns = []
+                    self._note("The conversation is forgotten.")
+                case "/system":
+                    self._system = [{"role": "system", "content": rest}] if rest else []
+                    self._note("The system message is set." if rest else "There is no system message now.")
+                case "/retry" if self._turns:
+                    self._answer(self._turns[:-1], do_sample=True, seed=None)
+                case "/retry":
+                    self._note("There is nothing to answer yet.")
+                case _ if command.startswith("/") and command[1:].isalpha():
+                    self._note(f"There is no command {command}; /help lists them.")
+                case _ if line:
+                    self._answer([*self._turns, {"role": "user", "content": line}])
+        return int(self._failed and not self._interactive)
+
+    def _read(self) -> str | None:
+        first, further = (">>> ", "... ") if self._interactive else ("", "")
+        try:
+            line = input(first)
+            while line.endswith("\\"):
+                line = f"{line[:-1]}\n{input(further)}"
+            return line.strip()
+        except EOFError:
+            if self._interactive:
+                print()
+            return None
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            self._note("\nCtrl-D leaves.")
+            return ""
+
+    def _answer(self, turns: list[dict[str, str]], **changes: object) -> None:
+        shown: list[str] = []
+        began = monotonic()
+        try:
+            turns, tokens, room = self._fit(turns)
+            options = self._options | changes | {"max_new_tokens": room}
+            echo(self._swarm.stream(tokens, **options), shown)
+            if self._interactive:
+                self._note(f"{monotonic() - began:.1f} s, after {len(tokens)} of {self._info.max_context} tokens")
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            self._note("Stopped.")
+        except SwarmError as error:
+            self._failed = True
+            self._note(str(error), "red")
+        if shown:
+            self._turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
+
+    def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int], int]:
+        """Forgets the oldest exchanges until an answer fits. Returns the rest, its tokens and the answer's limit."""
+        context, limit = self._info.max_context, self._options["max_new_tokens"]
+        for start in range(0, len(turns), 2):
+            [tokens] = self._swarm.tokenize([[*self._system, *turns[start:]]])
+            if len(tokens) + min(limit, context // 4) <= context:
+                break
+        if start:
+            self._note(f"The context is full, so the oldest {start} messages are forgotten.")
+        return turns[start:], tokens, min(limit, max(1, context - len(tokens)))
+
+    def _note(self, text: str, style: str = "dim") -> None:
+        self._console.print(Text(printable(text) + "\n", style))

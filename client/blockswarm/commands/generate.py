@@ -1,0 +1,35 @@
+"""Stream the model's answer to a prompt.
+
+A model that has a chat template gets the prompt as a user's message. Any other continues it.
+"""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from blockswarm.async_swarm import NEW_TOKENS
+from blockswarm.commands.reach import add_swarm_flags, reach
+from blockswarm.commands.sampling import add_sampling_flags, opening, sampling_options
+from blockswarm.commands.terminal import echo
+from blockswarm.errors import SwarmError
+
+
+def configure(parser: ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="a text, or - to read it from standard input")
+    parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    add_sampling_flags(parser, NEW_TOKENS)
+    add_swarm_flags(parser)
+
+
+def run(args: Namespace) -> None:
+    prompt = args.prompt
+    if prompt == "-":
+        try:
+            prompt = sys.stdin.buffer.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise SwarmError(f"the prompt is not UTF-8: {error}") from None
+    if args.raw and args.system:
+        raise SwarmError("--system needs the chat template, which --raw leaves out")
+    with reach(args) as swarm:
+        if args.system or (not args.raw and swarm.describe().has_chat_template):
+            prompt = [*opening(args), {"role": "user", "content": prompt}]
+        echo(swarm.stream(prompt, add_special_tokens=True, **sampling_options(args)), [])

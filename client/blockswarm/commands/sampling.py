@@ -1,0 +1,30 @@
+"""The flags that `generate` and `chat` share."""
+
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+_OPTIONS = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop", "adapter")
+
+
+def add_sampling_flags(parser: ArgumentParser, new_tokens: int) -> None:
+    group = parser.add_argument_group("the answer")
+    group.add_argument(
+        "-n", "--max-new-tokens", type=int, default=new_tokens, metavar="N", help="its limit (default: %(default)s)"
+    )
+    group.add_argument("--temperature", type=float, metavar="T", help="sample; without it, take the likeliest tokens")
+    group.add_argument("--top-p", type=float, metavar="P", help="sample among the tokens that make up this share")
+    group.add_argument("--top-k", type=int, metavar="K", help="sample among this many tokens")
+    group.add_argument("--repetition-penalty", type=float, metavar="R", help="above 1, discourages repeating")
+    group.add_argument("--seed", type=int, help="makes sampling repeatable")
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be given again")
+    group.add_argument("--adapter", metavar="NAME", help="one of the swarm's adapters")
+    group.add_argument("--system", metavar="TEXT", help="the system message of the conversation")
+
+
+def sampling_options(args: Namespace) -> dict[str, Any]:
+    samples = any(value is not None for value in (args.temperature, args.top_p, args.top_k))
+    return {name: getattr(args, name) for name in _OPTIONS} | {"do_sample": samples}
+
+
+def opening(args: Namespace) -> list[dict[str, str]]:
+    return [{"role": "system", "content": args.system}] if args.system else []

@@ -1,0 +1,166 @@
+"""The gateway's own HTTP API, which `Swarm` speaks: its request bodies, and the events that answer them.
+
+An answer is one event on each line. A request says what its caller has already received, and the gateway keeps nothing
+between requests, so any gateway can carry on where another was lost.
+"""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from blockswarm.deadline import TIMEOUT
+from blockswarm.errors import Code, SwarmError
+from blockswarm.protocol import Count, Lora, ModelInfo, Pin
+
+MAX_JOBS = 4096  # generations or contexts in one request; `Swarm` sends a longer call as several
+MAX_CANDIDATES = 65536  # in one request, likewise
+MAX_BODY_BYTES = 256 << 20  # room for the caller's own adapter
+HEARTBEAT_SECONDS = 2.0  # an answer with nothing to say sends an empty line this often
+
+T = TypeVar("T", bound=Struct)
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Seconds = Annotated[float, Meta(gt=0, le=86400)]
+Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
+FinishReason = Literal["stop", "length"]
+Top = list[tuple[int, float]]
+
+
+class Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Options(Strict, frozen=True, kw_only=True):
+    """How tokens are picked, and what ends a text."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    top_p: Fraction = 1.0
+    min_p: Fraction = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = []
+    ignore_eos: bool = False
+
+
+class GenerateOptions(Options, frozen=True, kw_only=True):
+    max_new_tokens: Count | None = None  # None goes on to the end of the text, or of the context
+    add_special_tokens: bool = False
+
+
+class TextPart(Strict, frozen=True, kw_only=True):
+    type: Literal["text"]
+    text: str
+
+
+class ChatMessage(Strict, frozen=True, kw_only=True):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart]
+    name: str | None = None
+
+
+Text = str | list[int]
+Context = str | list[int | ChatMessage]
+
+
+class Job(Strict, frozen=True, kw_only=True):
+    context: Context
+    draw: Count = 0  # jobs that differ in this sample independently under one seed
+    received: list[int] = []  # tokens that an earlier answer gave
+
+
+class Request(Strict, frozen=True, kw_only=True):
+    adapter: str | Lora | None = None
+    pin: Pin | None = None  # from an earlier answer to the same call
+    timeout: Seconds = TIMEOUT  # the longest wait for a route or a step
+
+
+class GenerateRequest(Request, frozen=True, kw_only=True):
+    jobs: list[Job]
+    options: GenerateOptions = msgspec.field(default_factory=GenerateOptions)
+
+
+class ScoreRequest(Request, frozen=True, kw_only=True):
+    contexts: list[Context]
+    candidates: list[list[Text]]
+
+
+class TokenizeRequest(Request, frozen=True, kw_only=True):
+    texts: list[Context]
+
+
+class BaseEvent(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Pinned(BaseEvent, frozen=True):
+    """Comes before the first result."""
+
+    pin: Pin
+
+
+class Start(BaseEvent, frozen=True):
+    """Job `index` has read its prompt."""
+
+    index: int
+    cached: int = 0  # prompt tokens that the prefix cache held
+    logprobs: list[float] | None = None  # if asked for: of the prompt's tokens after the first
+    top: list[Top] | None = None
+
+
+class Token(BaseEvent, frozen=True):
+    index: int
+    id: int
+    logprob: float
+    text: str  # what the token adds for certain: part of a character, or of a possible stop string, waits
+    top: Top | None = None
+
+
+class End(BaseEvent, frozen=True):
+    index: int
+    text: str  # whatever still waited
+    reason: FinishReason
+
+
+class Scores(BaseEvent, frozen=True):
+    """The scores of context `index`'s candidates from `start` on."""
+
+    index: int
+    start: int
+    values: list[float]
+
+
+class Tokens(BaseEvent, frozen=True):
+    rows: list[list[int]]
+
+
+class Model(BaseEvent, frozen=True):
+    info: ModelInfo
+    has_chat_template: bool
+
+
+class Error(BaseEvent, frozen=True):
+    message: str
+    code: Code
+
+
+Event = Pinned | Start | Token | End | Scores | Tokens | Model | Error
+
+
+def parse(fields: Mapping[str, Any], kind: type[T]) -> T:
+    """Checks a caller's options. One set to None counts as left out."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in given:
+        if name not in kind.__struct_fields__:
+            near = get_close_matches(name[:80], kind.__struct_fields__, 1, 0.75)
+            raise SwarmError(f"unknown option {name[:80]!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
+    try:
+        return msgspec.convert(given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise SwarmError(str(error)[:500].replace("`$.", "`")) from None

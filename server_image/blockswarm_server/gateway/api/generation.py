@@ -1,0 +1,155 @@
+"""The token loop.
+
+The last server samples, so a step carries token ids both ways. A draw depends on the seed and the position alone.
+So a draft is right exactly as far as it equals the tokens sampled beside it, and speculating, replaying or resuming
+leaves the text as it would have been.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
+
+from blockswarm.arrays import Array
+from blockswarm.errors import SwarmError
+from blockswarm.native import End, Options, Start, Token
+from blockswarm.protocol import PAGE_TOKENS, Result, Sample, Sampling, Score
+from blockswarm_server.gateway.api.drafts import Drafter, draft_limit
+from blockswarm_server.gateway.api.lanes import in_lanes
+from blockswarm_server.gateway.api.target import Target
+from blockswarm_server.gateway.api.transcript import Transcript
+
+STREAMS_PER_REPLICA = 64  # of one request at a time
+DRAW_STRIDE = 0x9E3779B97F4A7C15  # keeps the draws of one seed apart from those of its neighbours
+
+Update = Start | Token | End
+Emit = Callable[[Update], None]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    draw: int
+    received: Sequence[int] = ()
+
+
+class Generation:
+    """Continues each of a request's prompts. Constructing it checks the request.
+
+    `top` asks for alternatives to each token, and `echo` for the log-probabilities of the prompts' own tokens.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        prompts: list[Prompt],
+        options: Options,
+        limit: int | None,
+        top: int = 0,
+        echo: bool = False,
+    ) -> None:
+        target.vocabulary.check(list(options.logit_bias))
+        for prompt in prompts:
+            target.check_length(len(prompt.tokens), 1 if limit is None else limit, "completion")
+            target.vocabulary.check(prompt.received)
+        self._target, self._prompts, self._options = target, prompts, options
+        self._limit, self._top, self._echo = limit, top, echo
+        self._seed = secrets.randbits(63) if options.seed is None else options.seed
+
+    async def run(self, emit: Emit) -> None:
+        backend, prompts = self._target.backend, self._prompts
+        waiting = enumerate(prompts)
+        started = asyncio.Event()
+
+        async def lane() -> None:
+            nonlocal started
+            for index, prompt in waiting:
+                if index and len(prompt.tokens) > 2 * PAGE_TOKENS and prompt.tokens == prompts[index - 1].tokens:
+                    await (own := started).wait()  # by then the prefix cache holds the prompt
+                else:
+                    started = own = asyncio.Event()
+                backend.streams += 1
+                try:
+                    await self._continue(index, prompt, emit, own)
+                finally:
+                    backend.streams -= 1
+
+        needed = sum(len(prompt.tokens) + (self._limit or 0) + PAGE_TOKENS for prompt in prompts)
+        fit = min(STREAMS_PER_REPLICA, self._target.cache_tokens * len(prompts) // max(needed, 1))
+        await in_lanes(min(len(prompts), max(fit, 1) * backend.fleet.replicas), lane)
+
+    async def _continue(self, index: int, prompt: Prompt, emit: Emit, started: asyncio.Event) -> None:
+        target, backend = self._target, self._target.backend
+        transcript = self._transcript(prompt)
+        tokens = [*prompt.tokens, *prompt.received]
+        sampling = self._sampling(prompt.draw)
+        plain = None if sampling.penalizes else Sample(sampling, top=self._top)
+        drafter = Drafter(tokens) if backend.settings.speculation else None
+
+        with target.session(len(prompt.tokens) + (self._limit or 0)) as session:
+            sequence = session.sequence()
+            inputs, echoed = tokens[:], Result()
+            if self._echo and len(tokens) > 1:
+                echoed = await sequence.append(Array.of_tokens(tokens[:-1]), Score(tokens[1:], self._top))
+                inputs = tokens[-1:]
+            start: Start | None = Start(index, 0, echoed.logprobs, echoed.top)
+            while not transcript.reason:
+                draft: list[int] = []
+                if drafter and drafter.has_guess:
+                    draft = drafter.propose(
+                        min(transcript.left - 1, draft_limit(backend.streams, backend.fleet.replicas))
+                    )
+                sample = plain
+                if draft or not sample:
+                    history = None if plain else Array.of_tokens(tokens + draft)
+                    sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens))
+                began = perf_counter()
+                result = await sequence.append(Array.of_tokens(inputs + draft), sample)
+                assert result.tokens and result.logprobs
+                if start:
+                    emit(Start(index, result.reused, start.logprobs, start.top))
+                    started.set()
+
+                for at, token in enumerate(result.tokens):
+                    tokens.append(token)
+                    emit(Token(index, token, result.logprobs[at], transcript.add(token), result.top and result.top[at]))
+                    if drafter:
+                        drafter.add(token)
+                    if transcript.reason or at == len(draft) or token != draft[at]:
+                        break
+                if draft:
+                    sequence.crop(len(tokens) - 1)
+                if drafter and not start:
+                    drafter.observe(len(draft), at + 1, perf_counter() - began)
+                inputs, start = [token], None
+        if start:
+            emit(start)
+            started.set()
+        emit(End(index, transcript.flush(), transcript.reason))
+
+    def _transcript(self, prompt: Prompt) -> Transcript:
+        """A transcript that has seen what the caller has already received."""
+        target, limit = self._target, self._limit
+        if limit is None:
+            limit = max(1, len(prompt.received), min(target.info.max_context, target.cache_tokens) - len(prompt.tokens))
+        transcript = Transcript(target.vocabulary, self._options, limit)
+        for token in prompt.received:
+            if transcript.reason:
+                raise SwarmError("the received tokens go on past the end of their text")
+            transcript.add(token)
+        return transcript
+
+    def _sampling(self, draw: int) -> Sampling:
+        options = self._options
+        return Sampling(
+            seed=(self._seed + draw * DRAW_STRIDE) % 2**63,
+            temperature=options.temperature if options.top_p else 0.0,
+            top_k=max(options.top_k, 0),
+            top_p=options.top_p or 1.0,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=options.logit_bias or None,
+        )

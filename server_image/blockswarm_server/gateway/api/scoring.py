@@ -1,0 +1,72 @@
+"""Scores candidates, on all of the swarm's routes at once.
+
+Each lane keeps a route and takes the next share when it has finished one, so routes work in proportion to their speed.
+A lane whose route fails sends its share again on a new one. Candidates are forks of their context, computed once.
+"""
+
+from collections.abc import Callable
+from itertools import islice
+
+from blockswarm.arrays import Array
+from blockswarm.native import Scores
+from blockswarm.protocol import Score
+from blockswarm.session import Append, Sequence, Session
+from blockswarm_server.gateway.api.lanes import in_lanes
+from blockswarm_server.gateway.api.shares import Part, divide
+from blockswarm_server.gateway.api.target import Target
+
+
+class Scoring:
+    """Constructing it checks the request."""
+
+    def __init__(self, target: Target, contexts: list[list[int]], candidates: list[list[list[int]]]) -> None:
+        self._target, self._contexts, self._candidates = target, contexts, candidates
+        self._sizes = [[len(candidate) for candidate in rest] for rest in candidates]
+        self._longest = 0
+        for context, sizes in zip(contexts, self._sizes, strict=True):
+            if sizes:
+                target.check_length(len(context), max(sizes), "candidate")
+                self._longest = max(self._longest, len(context) + max(sizes) - 1)
+
+    async def run(self, emit: Callable[[Scores], None]) -> None:
+        target = self._target
+        lengths = [len(context) for context in self._contexts]
+        plan = divide(lengths, self._sizes, target.backend.fleet.replicas, target.cache_tokens)
+        waiting = iter(plan.shares)
+
+        async def lane() -> None:
+            with target.session(self._longest) as session:
+                stems: dict[int, Sequence] = {}
+                for share in waiting:
+                    self._prepare(session, stems, share)
+                    sums = iter(await self._score(session, stems, share))
+                    for part in share:
+                        emit(Scores(part.context, part.start, list(islice(sums, part.stop - part.start))))
+
+        await in_lanes(plan.lanes, lane)
+
+    def _prepare(self, session: Session, stems: dict[int, Sequence], share: list[Part]) -> None:
+        """Leaves in `stems` the share's contexts but for their last tokens. One that the lane already has is kept."""
+        wanted = {part.context for part in share}
+        for index in stems.keys() - wanted:
+            stems.pop(index).drop()
+        for index in wanted:
+            if index in stems:
+                stems[index].crop(len(self._contexts[index]) - 1)
+            else:
+                stems[index] = session.sequence()
+                stems[index].extend(Array.of_tokens(self._contexts[index][:-1]))
+
+    async def _score(self, session: Session, stems: dict[int, Sequence], share: list[Part]) -> list[float]:
+        appends, forks = [], []
+        for part in share:
+            stem, last = stems[part.context], self._contexts[part.context][-1]
+            for at, candidate in enumerate(self._candidates[part.context][part.start : part.stop]):
+                if at:  # the first continues the stem itself
+                    forks.append(stem.fork())
+                inputs = Array.of_tokens([last, *candidate][:-1])
+                appends.append(Append(forks[-1] if at else stem, inputs, Score(candidate) if candidate else None))
+        results = await session.append(appends)
+        for fork in forks:
+            fork.drop()
+        return [sum(result.logprobs or (), 0.0) for result in results]

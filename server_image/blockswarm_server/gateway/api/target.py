@@ -1,0 +1,109 @@
+"""The weights and the vocabulary that one request works with.
+
+A request may use many sessions. The first route fixes the model's version and the adapter's content for all of them, so
+no answer mixes two, and none is read with another version's tokenizer.
+"""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from blockswarm.errors import SwarmError
+from blockswarm.native import Request
+from blockswarm.protocol import ModelInfo, Pin, Route, RouteRequest
+from blockswarm.session import Session
+from blockswarm_operator.control import GatewaySettings
+from blockswarm_server.gateway.api.vocabulary import Vocabulary
+from blockswarm_server.gateway.fleet import Fleet
+
+STARTUP_SECONDS = 86400.0
+KEPT_VOCABULARIES = 2  # the old and the new version of a rollout
+
+
+class Backend:
+    """What all requests share."""
+
+    def __init__(self, fleet: Fleet, settings: GatewaySettings) -> None:
+        self.fleet = fleet
+        self.settings = settings
+        self.streams = 0  # generations under way
+        self._vocabularies: dict[ModelInfo, Vocabulary] = {}
+        self._loading = asyncio.Lock()
+
+    def prepare(self) -> None:
+        """Loads the vocabulary once a server offers it. If that fails, requests try again, and name the cause."""
+
+        async def load() -> None:
+            with suppress(SwarmError):
+                await self.target(Request(timeout=STARTUP_SECONDS))
+
+        self._preparing = asyncio.create_task(load())
+
+    async def target(self, request: Request, bulk: bool = False) -> "Target":
+        info = request.pin.model if request.pin else (await self.fleet.model(request.timeout)).info
+        return Target(self, request, info, await self.vocabulary(info, request.timeout), bulk, request.pin)
+
+    async def vocabulary(self, info: ModelInfo, timeout: float) -> Vocabulary:
+        if known := self._vocabularies.get(info):
+            return known
+        folder = await self.fleet.folder(info, timeout)
+        async with self._loading:
+            if info not in self._vocabularies:
+                self._vocabularies[info] = await asyncio.to_thread(Vocabulary, info, folder)
+                if len(self._vocabularies) > KEPT_VOCABULARIES:
+                    del self._vocabularies[next(iter(self._vocabularies))]
+            return self._vocabularies[info]
+
+
+@dataclass
+class Target:
+    """The `Transport` of one request's sessions."""
+
+    backend: Backend
+    request: Request
+    info: ModelInfo
+    vocabulary: Vocabulary
+    bulk: bool
+    pin: Pin | None
+    _pinning: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def cache_tokens(self) -> int:
+        """The cache that any route has."""
+        reports = self.backend.fleet.reports
+        sizes = [report.load.cache_tokens for report in reports if report.model == self.info and report.serving.size]
+        return min(sizes, default=self.info.max_context)
+
+    def check_length(self, prompt: int, more: int, what: str) -> None:
+        if not prompt:
+            raise SwarmError("a prompt or context is empty; it needs at least one token")
+        if prompt + more > self.info.max_context:
+            raise SwarmError(
+                f"the model's maximum context length is {self.info.max_context} tokens, "
+                f"but {prompt + more} are needed: {prompt} for the prompt and {more} for the {what}"
+            )
+
+    def session(self, length: int) -> Session:
+        return Session(self, adapter=self.request.adapter, length=length, timeout=self.request.timeout)
+
+    async def open(self, request: RouteRequest, timeout: float) -> Route:
+        if not self.pin:
+            async with self._pinning:
+                if not self.pin:
+                    return await self._open_first(replace(request, bulk=self.bulk), timeout)
+        return await self.backend.fleet.open(replace(request, pin=self.pin, bulk=self.bulk), timeout)
+
+    async def _open_first(self, request: RouteRequest, timeout: float) -> Route:
+        route = await self.backend.fleet.open(request, timeout)
+        try:
+            if route.pin.model != self.info:
+                vocabulary = await self.backend.vocabulary(route.pin.model, timeout)
+                if vocabulary.fingerprint != self.vocabulary.fingerprint:
+                    raise SwarmError("the model's tokenizer changed while the request waited; send it again", "changed")
+        except BaseException:
+            route.close()
+            raise
+        self.pin = route.pin
+        return route

@@ -87,6 +87,8 @@ class ModelStatus(Part):
     """What the servers compute in."""
     blocks: int
     """The number of transformer blocks in the model."""
+    version: str = ""
+    """A digest of the spec's model, dtype, maxContext and quantization. Servers share routes only within a version."""
 
 
 class ServerStatus(Part):

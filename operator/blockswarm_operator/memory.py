@@ -1,0 +1,33 @@
+"""What the reconciler carries from round to round.
+
+None of it has to survive the operator. Assignments and pins are stored on the pods and in the status, and an operator
+that starts in the middle of a move plans again from wherever the servers stand.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from blockswarm_operator.placement.layouts import Candidate
+from blockswarm_operator.servers import Server
+from blockswarm_operator.status import Status
+from blockswarm_operator.steps import CreatePod
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The last search for a better placement."""
+
+    time: float
+    generation: int
+    candidates: list[Candidate]
+    promising: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    status: Status = field(default_factory=Status)
+    servers: Mapping[str, Server] = field(default_factory=dict)  # by uid
+    creations: tuple[CreatePod, ...] = ()  # asked for in the last round
+    moved_at: float | None = None
+    survey: Survey | None = None
+    rate_shown_at: float = 0.0

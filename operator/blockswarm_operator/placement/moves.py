@@ -1,0 +1,62 @@
+"""How servers get from their spans to their targets without leaving a block unserved.
+
+A server drops a block only while another serves it. One that cannot yet drop all that it should keeps the blocks that
+it alone serves, and loads as much of its target as fits beside them, which in turn frees a neighbour.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from blockswarm.protocol import Span
+from blockswarm_operator.control import Room
+from blockswarm_operator.placement.coverage import common, holders
+
+
+@dataclass(frozen=True)
+class Mover:
+    room: Room
+    assigned: Span
+    serving: Span  # inside `assigned`
+    target: Span
+
+
+def advance(movers: Sequence[Mover], standby: Sequence[Span], blocks: int) -> list[Span]:
+    """The next assignments, which are safe in any order. `standby` is what the servers that stay put serve."""
+    counts = holders([*standby, *(mover.serving for mover in movers)], blocks)
+    spans = []
+    for mover in movers:
+        span = mover.assigned
+        if span != mover.target:
+            span = _next_span(mover, [block for block in mover.serving.blocks if counts[block] == 1], blocks)
+            for block in mover.serving.blocks:
+                counts[block] -= block not in span.blocks
+        spans.append(span)
+    return spans
+
+
+def reachable(
+    rooms: Sequence[Room], spans: Sequence[Span], targets: Sequence[Span], standby: Sequence[Span], blocks: int
+) -> bool:
+    """Whether safe steps lead to the targets. Two full servers cannot swap the only copies of their spans."""
+    while list(spans) != list(targets):
+        movers = [Mover(room, span, span, target) for room, span, target in zip(rooms, spans, targets, strict=True)]
+        if (following := advance(movers, standby, blocks)) == list(spans):
+            return False
+        spans = following
+    return True
+
+
+def _next_span(mover: Mover, sole: list[int], blocks: int) -> Span:
+    target, serving = mover.target, mover.serving
+    if not sole or target.covers(Span(sole[0], sole[-1] + 1)):
+        return target
+    start, end = max(serving.start, target.start), min(serving.end, target.end)
+    if start > end:  # the way there would load blocks that the target lacks
+        return mover.assigned
+    start, end = min(start, sole[0]), max(end, sole[-1] + 1)
+    while end < target.end and mover.room.holds(Span(start, end + 1), blocks):
+        end += 1
+    while start > target.start and mover.room.holds(Span(start - 1, end), blocks):
+        start -= 1
+    nearer = common(Span(start, end), target).size > common(mover.assigned, target).size
+    return Span(start, end) if nearer else mover.assigned

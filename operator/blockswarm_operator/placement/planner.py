@@ -1,0 +1,200 @@
+"""Chooses a span for each server: first the most copies that all blocks can have, then the most throughput, and among
+near ties the fewest hops and the fewest blocks loaded. It offers only placements that safe moves can reach.
+
+The problem is NP-hard, so this is a search with a fixed amount of effort. It chains the servers in many orders (all of
+them, for a few servers), then improves the best chains and the present placement one server or one swap at a time.
+The result depends on the arguments alone.
+"""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations, islice, permutations
+
+from blockswarm.protocol import Span
+from blockswarm_operator.control import NO_BLOCKS
+from blockswarm_operator.placement.coverage import best_ends, common, holders, hops
+from blockswarm_operator.placement.layouts import Candidate, Problem
+from blockswarm_operator.placement.moves import reachable
+from blockswarm_operator.placement.throughput import ROUNDING, ceiling
+
+STEP = 1.004  # a smaller rise in throughput is not searched for
+NEAR_TIE = 0.99
+EFFORT = 12_000  # servers placed, in each stage of the search
+RESTARTS = 24
+
+
+def place(
+    candidates: Sequence[Candidate], blocks: int, copies: int = 1, head: float = 0.0, standby: Sequence[Span] = ()
+) -> list[Span]:
+    """`standby` is served meanwhile by others, which will leave. If no placement covers the model, spans stay."""
+    problem = Problem(candidates, blocks, head)
+    joined = problem.join(problem.kept)
+    if all(len(choices) <= 1 for choices in problem.choices) and joined == problem.join([NO_BLOCKS] * len(joined)):
+        return joined
+    memory = sum(max((span.size for span in choices), default=0) for choices in problem.choices)
+    for level in range(min(copies, memory // blocks), 0, -1):
+        if spans := _Search(problem, level, standby).run(joined):
+            return spans
+    return joined
+
+
+@dataclass(frozen=True)
+class _Found:
+    spans: list[Span]
+    rate: float
+
+
+class _Search:
+    def __init__(self, problem: Problem, copies: int, standby: Sequence[Span]) -> None:
+        self.problem, self.copies, self.standby = problem, copies, standby
+        self.held = [candidate.span for candidate in problem.candidates]
+        self.free = [server for server, each in enumerate(problem.candidates) if not each.fixed]
+        self.ceiling = ceiling(problem.speeds, problem.blocks, problem.head)
+        self.tries = max(EFFORT // len(self.held), 1)
+        self.found: list[_Found] = []
+
+    @property
+    def best(self) -> float:
+        return max((found.rate for found in self.found), default=0.0)
+
+    @property
+    def perfect(self) -> bool:
+        return self.best * STEP > self.ceiling
+
+    def run(self, joined: list[Span]) -> list[Span] | None:
+        floor = self.offer(joined)  # no near tie is taken below what joining alone would give
+        if any(span.size for span in self.held):
+            self.climb(joined)
+        starts = self.chains()
+        for spans in [*starts[: RESTARTS * self.tries // (EFFORT // 5)], *starts[:1], joined]:
+            if not self.perfect:
+                self.climb(spans)
+        if not self.found:
+            return None
+        floor = max(floor, self.best * NEAR_TIE)
+        ties = [found.spans for found in self.found if found.rate >= floor]
+        return self.retract(min(ties, key=self.cost), floor)
+
+    def offer(self, spans: list[Span]) -> float:
+        """Keeps a placement if it is allowed, and returns its throughput; else 0."""
+        if not self.allowed(spans):
+            return 0.0
+        self.found.append(_Found(spans, self.problem.throughput(spans)))
+        return self.found[-1].rate
+
+    def allowed(self, spans: list[Span]) -> bool:
+        rooms = [candidate.room for candidate in self.problem.candidates]
+        return not self.problem.lacking(spans, self.copies) and reachable(
+            rooms, self.held, spans, self.standby, self.problem.blocks
+        )
+
+    def cost(self, spans: list[Span]) -> tuple[int, int, int]:
+        loads = sum(_loads(held, span) for held, span in zip(self.held, spans, strict=True))
+        return hops(spans, self.problem.blocks), loads, _nested(spans)
+
+    def orders(self) -> Iterator[Sequence[int]]:
+        fixed = [server for server, each in enumerate(self.problem.candidates) if each.fixed]
+        fixed.sort(key=lambda server: self.held[server].end)
+        free = sorted(self.free, key=lambda server: sum(self.held[server]) or math.inf)
+        yield fixed + free
+        if ends := best_ends([self.problem.candidates[server].room for server in free]):  # covers if any order does
+            first, last = (free[end] for end in ends)
+            yield [*fixed, first, *(server for server in free if server not in (first, last)), last]
+        if math.factorial(len(free)) <= self.tries:
+            yield from (fixed + list(order) for order in permutations(free))
+        else:
+            shuffler = random.Random(0)
+            yield from (fixed + shuffler.sample(free, len(free)) for _ in range(self.tries // 4))
+
+    def chains(self) -> list[list[Span]]:
+        """Offers each chain that beats the best so far. Returns distinct places to climb from, the best first."""
+        starts: dict[tuple[Span, ...], float] = {}
+        for order in self.orders():
+            if self.perfect:
+                break
+            low = self.best * (STEP if len(starts) >= RESTARTS else 0.5)
+            if (spans := self.problem.chain(order, low, self.copies)) is None:
+                continue
+            high = rate = self.ceiling
+            while high > max(low * STEP, self.ceiling * ROUNDING):
+                if longer := self.problem.chain(order, rate, self.copies):
+                    low, spans = rate, longer
+                else:
+                    high = rate
+                rate = (low + high) / 2
+            spans = self.problem.join(spans)
+            if tuple(spans) not in starts and (low > self.best * NEAR_TIE or not self.found):
+                self.offer(spans)
+            starts[tuple(spans)] = low
+        return [list(spans) for spans in sorted(starts, key=starts.__getitem__, reverse=True)]
+
+    def climb(self, spans: list[Span]) -> None:
+        """Lowers the work that is undone at a rate just out of reach, which guides better than throughput itself."""
+        problem, tries = self.problem, self.tries
+        rate = max(self.best, problem.throughput(spans)) * STEP or self.ceiling
+        score = problem.lacking(spans, self.copies), problem.shortfall(spans, rate)
+        while tries > 0 and not self.perfect:
+            for changed in islice(self.neighbours(spans), tries):
+                tries -= 1
+                if score[0] == 0 and problem.shortfall(changed, rate) >= score[1] - ROUNDING:
+                    continue
+                trial = problem.lacking(changed, self.copies), problem.shortfall(changed, rate)
+                if trial < (score[0], score[1] - ROUNDING):
+                    break
+            else:
+                return
+            repaired, spans, score = score[0] > 0 == trial[0], changed, trial
+            if repaired or score < (0, ROUNDING):
+                self.offer(spans)
+                rate = max(self.best, problem.throughput(spans)) * STEP
+                score = 0, problem.shortfall(spans, rate)
+
+    def neighbours(self, spans: list[Span]) -> Iterator[list[Span]]:
+        counts = holders(spans, self.problem.blocks)
+        for server in sorted(
+            self.free, key=lambda server: -sum(counts[slice(*spans[server])]) / (spans[server].size or 1)
+        ):
+            for span in self.problem.choices[server]:
+                if span != spans[server]:
+                    yield _with(spans, {server: span})
+        for a, b in combinations(self.free, 2):
+            at = self.problem.window_at
+            yield _with(spans, {a: at(a, spans[b].start), b: at(b, spans[a].start)})
+
+    def retract(self, spans: list[Span], floor: float) -> list[Span]:
+        """Takes each server as far back towards what it holds as the floor allows."""
+        tries = self.tries
+        for server in self.free:
+            held = self.held[server]
+            nearer = [span for span in self.problem.choices[server] if _loads(held, span) < _loads(held, spans[server])]
+            for span in sorted(nearer, key=lambda span: _loads(held, span))[:tries]:
+                tries -= 1
+                changed = _with(spans, {server: span})
+                enough = self.problem.shortfall(changed, floor) < ROUNDING
+                if enough and self.cost(changed) < self.cost(spans) and self.allowed(changed):
+                    spans = changed
+                    break
+        return spans
+
+
+def _with(spans: list[Span], changes: dict[int, Span]) -> list[Span]:
+    spans = spans.copy()
+    for server, span in changes.items():
+        spans[server] = span
+    return spans
+
+
+def _loads(held: Span, span: Span) -> int:
+    """A server that holds nothing loads a whole window wherever it goes, so that is not counted."""
+    return span.size - common(held, span).size if held.size else 0
+
+
+def _nested(spans: list[Span]) -> int:
+    """Spans strictly inside another. A route visits a server once, so it is hard for routes to use them."""
+    count = reach = 0
+    for span in sorted(spans):
+        count += span.size > 0 and span.end < reach
+        reach = max(reach, span.end)
+    return count

@@ -1,0 +1,114 @@
+"""One round of running a swarm: from what is observed and remembered to the next steps and the status.
+
+It is a pure function, shared by the operator and `blockswarm up`. No step that it asks for leaves a served block
+unserved, unless the spec allows downtime or asks for no pods, or the model is not served anyway.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from blockswarm_operator import balancing, budget, wording
+from blockswarm_operator.memory import Memory
+from blockswarm_operator.observation import Observation
+from blockswarm_operator.rollout import Rollout, depart
+from blockswarm_operator.servers import Server, observe
+from blockswarm_operator.status import ConditionType, Reason, Status
+from blockswarm_operator.steps import Assign, DeletePod, Event, Protect, Step
+from blockswarm_operator.summary import Verdict, condition, summarize
+from blockswarm_operator.versions import by_version, pin
+
+RATE_SECONDS = 10  # the least time between two changes of tokens/s in the status
+
+
+@dataclass(frozen=True)
+class Outcome:
+    steps: tuple[Step, ...]
+    status: Status
+    memory: Memory
+
+
+def reconcile(observation: Observation, memory: Memory, now: float) -> Outcome:
+    """`now` is in seconds since the epoch."""
+    servers = _servers(observation, memory, now)
+    departures = Rollout(observation, servers, now).departures()
+    events = [wording.deletion_event(s, departures.deleted[s.uid]) for s in servers if s.uid in departures.deleted]
+    servers, plans, memory = _balance(observation, depart(servers, departures), memory, now)
+    swarm = Rollout(observation, servers, now)
+    creations = swarm.creations(memory.creations)
+
+    last = memory.status
+    status = summarize(swarm, departures.held, last, show_rate=now - memory.rate_shown_at >= RATE_SECONDS)
+    events += [*map(wording.plan_event, plans), *_warnings(last, status)]
+    steps = (*_pod_steps(swarm, memory), *creations, *events)
+    memory = replace(
+        memory,
+        status=status,
+        servers={server.uid: server for server in servers},
+        creations=tuple(creations),
+        rate_shown_at=now if status.tokens_per_second != last.tokens_per_second else memory.rate_shown_at,
+    )
+    return Outcome(steps, status, memory)
+
+
+def refuse(status: Status, generation: int, message: str, now: float) -> Status:
+    """The status of a swarm whose spec is invalid. Its pods are left as they are."""
+    ready = condition(ConditionType.READY, Verdict(False, Reason.INVALID_SPEC, message), status, generation, now)
+    others = [each for each in status.conditions if each.type != ready.type]
+    return status.model_copy(update={"observed_generation": generation, "conditions": [ready, *others]})
+
+
+def _servers(observation: Observation, memory: Memory, now: float) -> list[Server]:
+    servers = [
+        observe(pod, observation.reports.get(pod.uid), memory.servers.get(pod.uid), now) for pod in observation.pods
+    ]
+    current, *earlier = by_version(servers, observation.spec).values()
+    pinned = pin(current, observation.spec, memory.status.model, now)
+    return _in_order([*pinned, *(server for version in earlier for server in version.servers)])
+
+
+def _balance(
+    observation: Observation, servers: Sequence[Server], memory: Memory, now: float
+) -> tuple[list[Server], list[balancing.Plan], Memory]:
+    versions = by_version(servers, observation.spec)
+    at_rest = len(versions) == 1 and not any(server.leaving or server.gone for server in servers)
+    moved, plans = [], []
+    for version in versions.values():
+        plan, survey = balancing.cover(version, observation.spec.copies, now), None
+        if plan is None and at_rest:
+            plan, survey = balancing.improve(version, observation, memory, now)
+        memory = replace(memory, survey=survey, moved_at=now if plan and plan.moves_blocks else memory.moved_at)
+        moved += balancing.move(version, plan)
+        plans += [plan] if plan else []
+    return _in_order(moved), plans, memory
+
+
+def _pod_steps(swarm: Rollout, memory: Memory) -> Iterator[Step]:
+    """A pod comes under the budget before any other relies on it, and leaves it only afterwards."""
+    protected = budget.protected(swarm.versions.values(), swarm.observation.spec.rollout.allow_downtime)
+    alive = [server for server in swarm.servers if not server.gone]
+    yield from (Protect(s.name, s.uid, True) for s in alive if s.uid in protected and not s.pod.protected)
+    for server in alive:
+        asked = memory.servers.get(server.uid, server).assignment
+        if not server.assignment == server.pod.assignment == asked:
+            yield Assign(server.name, server.uid, server.assignment)
+    # A pod that is silent for a moment may still be needed.
+    released = (s for s in alive if s.pod.protected and s.uid not in protected and (s.report or s.fault))
+    yield from (Protect(s.name, s.uid, False) for s in released)
+    yield from (DeletePod(s.name, s.uid) for s in swarm.servers if s.deleted and not s.pod.terminating)
+
+
+def _warnings(last: Status, status: Status) -> Iterator[Event]:
+    """An Event for each condition that newly names a fault."""
+    known = {each.reason for each in last.conditions}
+    for each in status.conditions:
+        fault = each.status == "True" if each.type == ConditionType.DEGRADED else each.reason in _BLOCKING
+        if fault and each.reason not in known:
+            known.add(each.reason)
+            yield Event(Reason(each.reason), each.message, warning=True)
+
+
+_BLOCKING = (Reason.NO_SPARE_CAPACITY, Reason.INSUFFICIENT_MEMORY)
+
+
+def _in_order(servers: Sequence[Server]) -> list[Server]:
+    return sorted(servers, key=lambda server: (server.pod.pool, len(server.name), server.name))

@@ -1,0 +1,217 @@
+"""Changes to a running swarm, played to their end. The simulated cluster fails any step that interrupts service."""
+
+import pytest
+
+from blockswarm.protocol import Span
+from blockswarm_operator.control import Problem
+from blockswarm_operator.status import Reason
+from blockswarm_operator.steps import CreatePod, DeletePod
+from tests.control.cluster import Cluster, Gpu
+
+HALVES = [Span(0, 15), Span(15, 30)]
+
+
+def halves(gpus=8, replicas=2, **options):
+    return Cluster(gpus, servers={"replicas": replicas, "maxBlocks": 15}, **options).settle()
+
+
+def images(cluster):
+    return [process.image for process in cluster.processes.values()]
+
+
+def test_scaling_up_down_and_to_zero():
+    cluster = halves()
+    cluster.edit(servers={"replicas": 4})
+    assert cluster.settle().spans == sorted(HALVES * 2)
+    assert (cluster.status.replicas, cluster.status.ready_replicas, cluster.status.copies) == (4, 4, 2)
+    cluster.edit(servers={"replicas": 2})
+    assert cluster.settle().spans == HALVES
+    assert not cluster.happened(Reason.HANDED_OVER)
+    cluster.edit(servers={"replicas": 0})
+    assert not cluster.settle().processes
+    assert cluster.condition("Ready") == ("False", "ScaledToZero")
+
+
+def test_scaling_down_moves_blocks_first():
+    cluster = Cluster([Gpu(speed=speed) for speed in (1000, 1000, 1000)], servers={"replicas": 3, "maxBlocks": 16})
+    cluster.settle().edit(servers={"replicas": 2})
+    assert cluster.settle().spans == [Span(0, 16), Span(14, 30)]
+
+
+def test_scaling_below_what_covers_the_model_needs_allow_downtime():
+    cluster = halves()
+    cluster.edit(servers={"replicas": 1})
+    assert cluster.settle().spans == HALVES
+    assert cluster.condition("Progressing") == ("False", "NoSpareCapacity")
+    cluster.edit(rollout={"allowDowntime": True})
+    assert len(cluster.settle().spans) == 1
+    assert cluster.condition("Ready") == ("False", "InsufficientMemory")
+
+
+@pytest.mark.parametrize("lag", [0, 3])
+@pytest.mark.parametrize("replicas", [2, 3, 4])
+def test_a_new_image_rolls_within_the_surge(replicas, lag):
+    cluster = halves(replicas=replicas, lag=lag)
+    cluster.image = "image:2"
+    assert images(cluster.settle()) == ["image:2"] * replicas
+    assert cluster.most_pods == replicas + 1
+    assert cluster.condition("Progressing") == ("False", "Settled")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"quantization": {"type": "nf4"}}, {"model": {"revision": "v2"}}, {"model": {"name": "org/other"}}],
+    ids=["quantization", "revision", "model"],
+)
+@pytest.mark.parametrize("replicas", [2, 5])
+def test_new_weights_are_whole_before_the_old_go(change, replicas):
+    cluster = halves(replicas=replicas)
+    old, pods = cluster.whole, cluster.pods
+    cluster.edit(**change)
+    assert cluster.run(1).condition("Ready")[0] == "False"
+    cluster.settle()
+    assert len(cluster.whole) == 1 and cluster.whole != old
+    assert len(cluster.pods) == replicas and not cluster.pods & pods
+    assert cluster.most_pods <= max(replicas + 1, 4)
+    assert cluster.condition("Ready") == ("True", "Serving")
+
+
+def test_an_old_pod_evicted_during_a_change_of_revision_is_not_replaced_with_a_mixed_route():
+    cluster = halves()
+    cluster.edit(model={"revision": "v2"})
+    cluster.run(3).lose(cluster["server-1"])
+    cluster.settle()
+    assert [model.commit for model in cluster.whole] == ["c2"]
+    assert {process.seen.commit for process in cluster.processes.values()} == {"c2"}
+
+
+def test_with_no_spare_gpu_pods_roll_in_place_if_the_rest_have_room():
+    cluster = halves(gpus=3, replicas=3)
+    cluster.image = "image:2"
+    assert images(cluster.settle()) == ["image:2"] * 3
+
+
+@pytest.mark.parametrize("obstacle", ["gpus", "quota", "surge"])
+def test_two_full_gpus_wait_for_allow_downtime(obstacle):
+    cluster = halves(gpus=2 if obstacle == "gpus" else 8, rollout={"maxSurge": int(obstacle != "surge")})
+    cluster.image, cluster.quota = "image:2", 2 if obstacle == "quota" else None
+    assert cluster.run(60).spans == HALVES
+    assert cluster.condition("Progressing") == ("False", "NoSpareCapacity")
+    assert "allowDowntime" in cluster.message("Progressing")
+    assert [event.warning for event in cluster.happened(Reason.NO_SPARE_CAPACITY)] == [True]
+    cluster.edit(rollout={"allowDowntime": True})
+    assert images(cluster.settle()) == ["image:2"] * 2
+    assert cluster.spans == HALVES
+
+
+def test_allow_downtime_causes_none_where_a_gpu_is_spare():
+    cluster = halves(rollout={"allowDowntime": True})
+    cluster.edit(quantization={"type": "int8"})
+    assert cluster.settle().whole[0].quantization == "int8"
+    assert cluster.outages == 0
+
+
+def test_a_bad_image_stops_the_rollout_and_reverting_ends_it():
+    cluster = halves(replicas=4)
+    pods = cluster.pods
+    cluster.image, cluster.bad_images = "typo", {"typo"}
+    assert pods < cluster.settle().pods
+    assert cluster.condition("Ready") == ("True", "Serving")
+    assert cluster.condition("Degraded") == ("True", "ImagePullFailed")
+    cluster.image = "image:1"
+    assert cluster.settle().pods == pods
+
+
+def test_a_misspelt_model_leaves_the_old_one_serving():
+    cluster = halves()
+    pods, cluster.bad_models = cluster.pods, {"org/typo": Problem("ModelNotFound", "no such model")}
+    cluster.edit(model={"name": "org/typo"})
+    assert pods < cluster.settle().pods
+    assert cluster.condition("Ready") == ("False", "ModelNotFound")
+    assert "the earlier ones still serve" in cluster.message("Ready")
+
+
+def test_a_swarm_that_is_down_takes_its_fix_without_a_spare_gpu():
+    cluster = Cluster(2, servers={"replicas": 2, "maxBlocks": 10}).settle()
+    cluster.edit(servers={"maxBlocks": 15})
+    assert cluster.settle().spans == HALVES
+
+
+def test_a_swarm_moves_to_another_pool():
+    cluster = halves()
+    cluster.edit(servers={"replicas": 0}, extraPools=[{"name": "spot", "replicas": 3, "maxBlocks": 10}])
+    assert sorted(cluster.settle().processes) == ["smol-spot-0", "smol-spot-1", "smol-spot-2"]
+    cluster.edit(servers={"replicas": 2}, extraPools=[])
+    assert cluster.settle().spans == HALVES
+
+
+@pytest.mark.parametrize("period", [1, 4, 7])
+def test_an_operator_that_keeps_restarting_finishes_a_rollout(period):
+    cluster = halves(replicas=3)
+    cluster.image = "image:2"
+    for _ in range(200 // period):
+        cluster.run(period).restart_operator()
+    assert images(cluster.settle()) == ["image:2"] * 3
+    assert cluster.most_pods == 4
+
+
+def test_a_new_operator_restarts_nothing():
+    cluster = halves(replicas=3)
+    writes = cluster.writes
+    cluster.restart_operator()
+    assert cluster.run(50).writes == writes
+
+
+def test_edits_that_need_no_restart_cause_none():
+    cluster = halves()
+    cluster.steps.clear()
+    cluster.edit(
+        adapters=[{"name": "sql", "source": "org/sql"}],
+        copies=1,
+        gateway={"replicas": 3},
+        engine={"speculation": False, "tuned": True},
+        quantization={"type": "NONE"},
+    )
+    assert cluster.run(1).condition("Ready") == ("False", "Loading")
+    assert not [step for step in cluster.settle().steps if isinstance(step, CreatePod | DeletePod)]
+    assert [process.seen.adapters for process in cluster.processes.values()] == [{"sql": "org/sql"}] * 2
+
+
+def test_a_lagging_pod_list_gives_one_pod_a_slot():
+    cluster = halves(replicas=3, lag=4)
+    assert cluster.most_pods == 3
+
+
+def drained(cluster, gpu):
+    return any(cluster.run(1).drain(gpu) for _ in range(100))
+
+
+def test_the_budget_protects_one_route():
+    cluster = halves(replicas=4)
+    assert list(cluster.served(only=lambda process: process.pod.protected).values()) == [[1] * 30]
+
+
+@pytest.mark.parametrize(("gpus", "replicas"), [(3, 2), (3, 3), (4, 4)])
+def test_a_drained_node_hands_over_first(gpus, replicas):
+    for index in range(replicas):
+        cluster = halves(gpus, replicas)
+        gpu = cluster[f"server-{index}"].gpu
+        while not cluster.drain(gpu):
+            assert cluster.run(1).whole
+            assert cluster.now < 1.8e9 + 300
+
+
+def test_a_drain_with_nowhere_to_go_waits_and_says_so():
+    cluster = halves(gpus=2)
+    assert not drained(cluster, cluster.gpus[0])
+    assert cluster.condition("Progressing") == ("False", "NoSpareCapacity")
+    cluster.edit(rollout={"allowDowntime": True})
+    assert drained(cluster, cluster.gpus[0])
+
+
+def test_a_cordon_alone_takes_no_pod_that_cannot_be_replaced():
+    cluster = halves(gpus=4, replicas=4)
+    pods, cluster.gpus[0].cordoned = cluster.pods, True
+    assert pods < cluster.settle().pods
+    cluster.gpus[0].cordoned = False
+    assert cluster.settle().pods == pods

@@ -1,0 +1,91 @@
+"""Rounds a weight to a smaller format, on its own device and with no calibration data."""
+
+import logging
+import math
+import sys
+from functools import cache
+from types import ModuleType
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from blockswarm_server.kernels.matrix import Format, Matrix
+
+INT4_GROUP = 64
+NF4_BLOCK = 64
+# The codes that a group's largest weight may be scaled to. Past -8 it is clipped, for finer steps among the rest.
+INT4_PEAKS = (-8.0, -7.5, -8.5, -9.0)
+
+
+def quantize(weight: Tensor, format: Format) -> Matrix:
+    """`weight` is [out, in]."""
+    weight = weight.detach()
+    if format == "none":
+        return Matrix("none", weight)
+    if format == "nf4":
+        packed, state = _bitsandbytes().quantize_4bit(weight.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4")
+        return from_bitsandbytes(packed, state.absmax, weight.shape, NF4_BLOCK)
+    # In slices: float32 temporaries stay small, and on a CPU stay in its cache.
+    elements = 1 << (17 if weight.is_cpu else 24)
+    slices = weight.split(max(1, elements // weight.shape[1]))
+    return Matrix.stack([{"int8": _int8, "fp8": _fp8, "int4": _int4}[format](rows.float()) for rows in slices])
+
+
+def from_bitsandbytes(packed: Tensor, absmax: Tensor, shape: tuple[int, ...], block: int) -> Matrix:
+    """The NF4 matrix that bitsandbytes stores as `packed`, with a float32 `absmax` for each `block` weights.
+
+    Its blocks run on from one row into the next, so a group is the longest run that never straddles two of them.
+    No kernel reads groups of under 16: a width that needs them gets the same weights, unpacked.
+    """
+    rows, width = shape
+    pairs = packed.flatten().view(torch.uint8)
+    codes = torch.stack([pairs >> 4, pairs & 15], dim=1).flatten()[: rows * width].view(rows, width)
+    group = math.gcd(width, block)
+    scales = absmax.float().repeat_interleave(block // group)[: rows * width // group].view(rows, -1)
+    matrix = Matrix("nf4", codes, scales, group)
+    return matrix if group % 16 == 0 else Matrix("none", matrix.dense(torch.float32))
+
+
+def _int8(weight: Tensor) -> Matrix:
+    scales = _nonzero(weight.abs().amax(1, keepdim=True) / 127)
+    return Matrix("int8", (weight / scales).round_().to(torch.int8), scales, weight.shape[1])
+
+
+def _fp8(weight: Tensor) -> Matrix:
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    scales = _nonzero(weight.abs().amax(1, keepdim=True) / largest)
+    return Matrix("fp8", (weight / scales).clamp_(-largest, largest).to(torch.float8_e4m3fn), scales, weight.shape[1])
+
+
+def _int4(weight: Tensor) -> Matrix:
+    """A scale takes the sign that sends its group's largest weight to the negative side, which has one more code."""
+    rows, width = weight.shape
+    groups = F.pad(weight, (0, -width % INT4_GROUP)).view(rows, -1, INT4_GROUP)
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peaks = torch.where(high > -low, high, low)
+
+    def rounded(scales: Tensor) -> Tensor:
+        return (groups / scales).round_().clamp_(-8, 7)
+
+    candidates = torch.stack([_nonzero(peaks / code) for code in INT4_PEAKS])
+    errors = [torch.linalg.vector_norm(rounded(s).mul_(s).sub_(groups), dim=-1, keepdim=True) for s in candidates]
+    scales = candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
+    return Matrix("int4", rounded(scales).flatten(1)[:, :width].to(torch.int8), scales[..., 0], INT4_GROUP)
+
+
+def _nonzero(scales: Tensor) -> Tensor:
+    return scales.masked_fill(scales.abs() < torch.finfo(torch.float32).tiny, 1.0)
+
+
+@cache
+def _bitsandbytes() -> ModuleType:
+    """On import it fetches a CPU kernel that we never call from the hub, through `kernels`, or warns that it cannot."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
+    try:
+        from bitsandbytes import functional
+    finally:
+        if hidden:
+            del sys.modules["kernels"]
+    return functional

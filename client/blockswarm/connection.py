@@ -28,7 +28,7 @@ class Connection:
 
     def __init__(self, url: str | Callable[[], Awaitable[str]], token: str) -> None:
         self._url = url
-        self._token = token
+        self._token = token.strip()
         self._channel: _Channel | None = None
         self._dialling: asyncio.Task[_Channel | SwarmError] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -96,6 +96,8 @@ class Connection:
 
 async def _reach(session: aiohttp.ClientSession, url: str, token: str) -> aiohttp.ClientWebSocketResponse:
     """Fails as "lost" where another try may succeed."""
+    if not token.isprintable():
+        raise SwarmError("the token holds a line break or another control character", "unauthorized")
     try:
         async with asyncio.timeout(DIAL_SECONDS):
             return await wire.dial(session, url + RELAY_PATH, headers={"Authorization": f"Bearer {token}"})

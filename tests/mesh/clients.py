@@ -1,0 +1,36 @@
+"""What the tests of a running swarm ask of it."""
+
+import asyncio
+
+from blockswarm.arrays import Array
+from blockswarm.protocol import Sample, Sampling
+from blockswarm.session import Session
+from tests.support.swarm import PATIENCE
+
+PROMPT = list(range(40, 80))
+
+
+class Writer(Session):
+    """Continues a prompt greedily, a few tokens at a time."""
+
+    def __init__(self, transport, prompt=PROMPT, **options):
+        super().__init__(transport, **{"timeout": PATIENCE} | options)
+        self.tokens, self.reused = [], 0
+        self._text, self._prompt = self.sequence(), prompt
+
+    async def write(self, count):
+        for _ in range(count):
+            result = await self._text.append(Array.of_tokens(self.tokens[-1:] or self._prompt), Sample(Sampling()))
+            self.tokens += result.tokens
+            self.reused += result.reused
+        return self.tokens
+
+
+async def until(swarm, condition, gateway=None):
+    """Leaves the loop running, so that connections keep up their heartbeat."""
+    return await asyncio.to_thread(swarm.wait_until, condition, gateway)
+
+
+def cache_is_free(status):
+    loads = [server["load"] for server in status["servers"]]
+    return all(not load["sessions"] and load["free_tokens"] == load["cache_tokens"] for load in loads)

@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from blockswarm.connection import Connection
+from tests.mesh.clients import PROMPT
+from tests.support.models import reference_model
+
+
+@pytest.fixture(scope="session")
+def expected(tiny_llama):
+    """What transformers writes after `PROMPT`."""
+    model, tokens = reference_model(tiny_llama), list(PROMPT)
+    with torch.no_grad():
+        for _ in range(12):
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(PROMPT) :]
+
+
+@pytest.fixture
+async def connection(swarm):
+    connection = Connection(swarm.url, swarm.token)
+    yield connection
+    await connection.close()

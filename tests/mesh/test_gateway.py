@@ -1,0 +1,249 @@
+"""A healthy swarm, under good and bad requests."""
+
+import asyncio
+import random
+import ssl
+import time
+
+import aiohttp
+import psutil
+import pytest
+from msgspec import msgpack
+
+from blockswarm import wire
+from blockswarm.arrays import Array
+from blockswarm.connection import Connection
+from blockswarm.errors import SwarmError
+from blockswarm.protocol import Install, Logits, Lora, Reuse, RouteRequest, Sample, Sampling, Step
+from blockswarm.relayed import RELAY_PATH, Answer, Open, Run
+from blockswarm_server.gateway.fleet import MAX_ROUTES
+from blockswarm_server.mesh.keyring import Keyring
+from blockswarm_server.mesh.messages import GATEWAY_PATH, SEED_PATH
+from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
+from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
+
+CACHE_TOKENS = 128
+
+
+@pytest.fixture(scope="module")
+def swarm(tiny_llama):
+    with LocalSwarm(tiny_llama, [(0, 3), (3, 6)], cache_tokens=CACHE_TOKENS, max_context=200) as swarm:
+        yield swarm
+
+
+@pytest.fixture
+async def http(swarm):
+    async with aiohttp.ClientSession(swarm.url, headers={"Authorization": f"Bearer {swarm.token}"}) as session:
+        yield session
+
+
+def ids(tokens, position=0, **fields):
+    return Step(0, position, Array.of_tokens(tokens), **fields)
+
+
+async def refusal(awaitable):
+    with pytest.raises(SwarmError) as caught:
+        await awaitable
+    return caught.value.code, str(caught.value)
+
+
+async def test_the_swarm_describes_itself(swarm, http, tiny_llama):
+    status = await (await http.get("/v1/swarm")).json()
+    assert (status["model"], status["blocks"], status["missing"]) == (str(tiny_llama), 6, [])
+    assert [(s["name"], s["start"], s["end"], s["state"], s["pid"]) for s in status["servers"]] == [
+        ("server-0", 0, 3, "serving", swarm.servers[0].pid),
+        ("server-1", 3, 6, "serving", swarm.servers[1].pid),
+    ]
+    assert all(server["speed"] > 0 for server in status["servers"])
+
+
+@pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer ", "Bearer é", "Basic {}", "{}"])
+async def test_only_the_probes_are_open(swarm, header):
+    headers = {"Authorization": header.format(swarm.token)} if header else {}
+    async with aiohttp.ClientSession(swarm.url, headers=headers) as stranger:
+        for path in "/v1/swarm", "/v1/models", RELAY_PATH, "/v1/nothing":
+            response = await stranger.get(path)
+            assert (response.status, (await response.json())["error"]["code"]) == (401, "unauthorized")
+        assert [(await stranger.get(path)).status for path in ("/healthz", "/readyz")] == [200, 200]
+
+
+async def test_tokens_rotate_in_a_running_gateway(swarm, http):
+    async def statuses():
+        second = await http.get("/v1/swarm", headers={"Authorization": "Bearer second"})
+        return (await http.get("/v1/swarm")).status, second.status
+
+    for text, accepted in (f"\ufeff{swarm.token}\r\nsecond\r\n", (200, 200)), ("second", (401, 200)), ("", (401, 401)):
+        replace_file(swarm.token_file, text.encode())
+        assert await statuses() == accepted
+    replace_file(swarm.token_file, swarm.token.encode())
+    assert swarm.token not in swarm.logs()
+
+
+async def test_http_errors_have_openais_shape(http):
+    for response, status in [
+        (await http.get("/v1/nothing"), 404),
+        (await http.delete("/v1/swarm"), 405),
+        (await http.post("/v1/completions", data=bytes(17 << 20)), 413),
+    ]:
+        assert response.status == status
+        assert (await response.json())["error"].keys() == {"message", "type", "param", "code"}
+
+
+@pytest.mark.parametrize(
+    ("url", "token", "code", "cause"),
+    [
+        ("{}", "wrong", "unauthorized", "refused the token"),
+        ("{}", "two\nlines", "unauthorized", "token"),
+        (f"http://127.0.0.1:{free_port()}", "any", "unavailable", "cannot reach the gateway"),
+        ("{}/elsewhere", "any", "unavailable", "HTTP 404"),
+        ("no address", "any", "invalid", "not a gateway's address"),
+    ],
+)
+async def test_a_wrong_address_or_token_fails_without_waiting(swarm, url, token, code, cause):
+    connection = Connection(url.format(swarm.url), token)
+    got_code, message = await refusal(connection.open(RouteRequest(), timeout=10_000))
+    await connection.close()
+    assert got_code == code and cause in message
+
+
+async def test_a_clients_token_does_not_make_a_member(swarm, tmp_path):
+    (tmp_path / "key").write_text(swarm.token)
+    context = Keyring(str(tmp_path / "key")).dialling()
+    context.verify_mode = ssl.CERT_NONE
+    for process, path in (swarm.servers[0], GATEWAY_PATH), (swarm.gateways[0], SEED_PATH):
+        with pytest.raises((aiohttp.ClientConnectionError, ssl.SSLError)):
+            async with aiohttp.request("GET", f"https://127.0.0.1:{process.settings.mesh.port}{path}", ssl=context):
+                pass
+
+
+async def test_what_cannot_fit_is_refused_and_the_next_request_served(connection, expected):
+    for options, code, cause in [
+        ({"length": CACHE_TOKENS + 1}, "too_large", "cache of 128"),
+        ({"length": 201}, "invalid", "context of 200"),
+        ({"adapter": "sql"}, "not_found", "no adapter is named 'sql'"),
+    ]:
+        with Writer(connection, timeout=10_000, **options) as writer:
+            got_code, message = await refusal(writer.write(1))
+        assert got_code == code and cause in message
+    with Writer(connection) as writer:
+        assert await writer.write(12) == expected
+
+
+async def test_a_repeated_prompt_comes_from_the_cache_with_the_same_answer(connection):
+    runs = []
+    for prompt in [7, *PROMPT], [7, *PROMPT], [7, *PROMPT[:20], 9, *PROMPT[21:]]:
+        with Writer(connection, prompt) as writer:
+            runs.append((await writer.write(5), writer.reused))
+    assert [reused for _, reused in runs] == [0, 32, 16]
+    assert runs[0][0] == runs[1][0]
+
+
+@pytest.mark.parametrize("work", [Reuse(0, [b"key"]), Install(Lora("{}", {})), ids(range(16), page_keys=[b"key"])])
+async def test_a_client_cannot_speak_for_the_gateway(connection, work):
+    route = await connection.open(RouteRequest(), PATIENCE)
+    assert await refusal(route.run([work], PATIENCE)) == (
+        "invalid",
+        "only a gateway may send Reuse, Install or page_keys",
+    )
+
+
+async def test_a_refused_step_cannot_poison_anothers_prefix(connection):
+    victim, other = list(range(100, 140)), list(range(150, 166))
+    route = await connection.open(RouteRequest(), PATIENCE)
+    await route.run([ids(other)], PATIENCE)
+    refused = ids(victim[:16], output=Sample(Sampling(), last=17))
+    await refusal(route.run([refused, ids(victim[16:], 16)], PATIENCE))
+    logits = []
+    for last in 1, 40:  # the second takes nothing from the cache
+        route = await connection.open(RouteRequest(), PATIENCE)
+        if last == 1:
+            await route.run([ids(victim[:16])], PATIENCE)
+        [result] = await route.run([Step(1, 0, Array.of_tokens(victim), Logits(last))], PATIENCE)
+        logits.append(result.logits.tensor()[-1])
+        route.close()
+    assert (logits[0] - logits[1]).abs().max() < 1e-4
+
+
+async def test_a_value_that_breaks_the_protocol_fails_only_its_own_call(connection, expected):
+    with Writer(connection) as writer:
+        await writer.write(5)
+        route = await connection.open(RouteRequest(), PATIENCE)
+        code, message = await refusal(route.run([ids([1], output=Sample(Sampling(top_k=-1)))], PATIENCE))
+        assert code == "invalid" and ">= 0" in message
+        assert (await writer.write(7), writer.failovers) == (expected, 0)
+
+
+async def test_requests_that_wait_for_a_full_cache_fail_at_their_deadline(swarm, connection):
+    await until(swarm, cache_is_free)
+    holder = await connection.open(RouteRequest(), PATIENCE)
+    await holder.run([ids([1] * (CACHE_TOKENS - 1))], PATIENCE)
+
+    async def keep_busy():
+        while True:
+            await holder.run([ids([1], CACHE_TOKENS - 1)], PATIENCE)
+
+    async def wait():
+        route = await connection.open(RouteRequest(), PATIENCE)
+        return (await refusal(route.run([ids([2] * 8)], 1)))[0]
+
+    busy, started = asyncio.create_task(keep_busy()), time.monotonic()
+    codes = await asyncio.gather(*(wait() for _ in range(5)))
+    busy.cancel()
+    assert set(codes) <= {"timeout", "overloaded"} and time.monotonic() - started >= 1
+
+
+async def test_past_the_limit_of_open_routes_comes_a_refusal(swarm, connection, http):
+    routes = await asyncio.gather(*(connection.open(RouteRequest(), PATIENCE) for _ in range(MAX_ROUTES)))
+    response = await http.post("/v1/completions", json={"model": "test", "prompt": "a", "max_tokens": 1})
+    assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    assert (await refusal(connection.open(RouteRequest(), PATIENCE)))[0] == "overloaded"
+    routes[0].close()
+    await connection.open(RouteRequest(), PATIENCE)
+
+
+async def test_clients_that_vanish_leave_no_cache_behind(swarm, http):
+    for _ in range(100):
+        socket = await wire.dial(http, RELAY_PATH)
+        for request in Open(0, RouteRequest(), PATIENCE), Run(1, 0, [ids([1, 2, 3])], PATIENCE):
+            await socket.send_bytes(msgpack.encode([request]))
+            while not (answers := msgpack.decode(await socket.receive_bytes(), type=list[Answer])):
+                pass
+        assert answers[0].outcome.results
+        socket._response.connection.transport.abort()
+    await until(swarm, cache_is_free)
+
+
+async def test_malformed_frames_and_bodies_leave_the_swarm_serving(swarm, http, connection, expected):
+    chance = random.Random(0)
+    frames = [
+        msgpack.encode([Open(0, RouteRequest(prefix=PROMPT), 0.1)]),
+        msgpack.encode([Run(1, 0, [ids([1, 2, 3], output=Sample(Sampling(temperature=1.0), top=2))], 0.1)]),
+    ]
+    body = b'{"model": "test", "prompt": [1, 2, 3], "max_tokens": 1, "temperature": 0.5, "stop": ["a"]}'
+
+    def damaged(data):
+        data = bytearray(data)
+        for _ in range(chance.randint(1, 3)):
+            data[chance.randrange(len(data))] = chance.choice([chance.randrange(128), chance.randrange(256)])
+        return bytes(data)
+
+    async def attack(rounds):
+        for _ in range(rounds):
+            async with await wire.dial(http, RELAY_PATH) as socket:
+                await socket.send_bytes(frames[0])
+                await socket.receive()
+                await socket.send_bytes(damaged(chance.choice(frames)))
+            async with http.post("/v1/completions", data=damaged(body)) as response:
+                assert response.status < 500, await response.text()
+
+    def memory():
+        return [psutil.Process(process.pid).memory_info().rss for process in swarm.gateways + swarm.servers]
+
+    await attack(500)
+    before = memory()
+    await attack(4500)
+    assert all(now - then < 20 << 20 for now, then in zip(memory(), before, strict=True))
+    await until(swarm, cache_is_free)
+    with Writer(connection) as writer:
+        assert await writer.write(12) == expected
+    assert "Traceback" not in swarm.logs()

@@ -152,7 +152,7 @@ class Link:
                 self._sending.clear()
                 self._flushed.set()
 
-        tasks = [asyncio.create_task(job) for job in (read(), write(), self._beat(patience))]
+        tasks: list[asyncio.Future[Any]] = [asyncio.create_task(job) for job in (read(), write(), self._beat(patience))]
         try:
             done, _ = await asyncio.wait([*tasks, self._ended], return_when=asyncio.FIRST_COMPLETED)
             for task in done:

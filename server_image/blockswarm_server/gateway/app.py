@@ -1,6 +1,7 @@
 """What a gateway serves to clients. Everything under /v1 needs a token."""
 
 import hmac
+from statistics import median
 
 import msgspec
 from aiohttp import web
@@ -9,6 +10,7 @@ from aiohttp.typedefs import Handler, Middleware
 from blockswarm.errors import SwarmError
 from blockswarm.relayed import RELAY_PATH
 from blockswarm_operator.control import GatewaySettings, Report
+from blockswarm_operator.placement.throughput import bottleneck, throughput
 from blockswarm_server.gateway import api
 from blockswarm_server.gateway.errors import answer_errors
 from blockswarm_server.gateway.fleet import Fleet
@@ -63,10 +65,21 @@ def _overview(fleet: Fleet, settings: GatewaySettings) -> dict[str, object]:
         "ready": fleet.ready,
         "replicas": fleet.replicas,
         "missing": fleet.missing,
+        **_capacity(fleet),
         "adapters": sorted(fleet.adapters),
         "info": info,
         "servers": [_server(report) for report in sorted(fleet.reports, key=lambda r: (r.assigned, r.name))],
     }
+
+
+def _capacity(fleet: Fleet) -> dict[str, object]:
+    """Tokens a second in full batches, and the blocks that limit them."""
+    serving = [(r.serving, r.speed) for r in fleet.reports if r.model == fleet.info and r.speed and r.serving.size]
+    if not (fleet.info and fleet.ready and serving):
+        return {"throughput": 0.0, "bottleneck": None}
+    spans, speeds = [span for span, _ in serving], [speed.capacity for _, speed in serving]
+    placement = spans, speeds, fleet.info.blocks, median(speed.head_blocks for _, speed in serving)
+    return {"throughput": throughput(*placement), "bottleneck": bottleneck(*placement)}
 
 
 def _server(report: Report) -> dict[str, object]:

@@ -36,7 +36,7 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
         status = _KINDS[error.code][0]
         return web.json_response(error_body(error), status=status, headers=_HEADERS.get(status))
     except web.HTTPClientError as refusal:
-        code = next((code for code, (status, _) in _KINDS.items() if status == refusal.status), "invalid")
+        code: Code = next((code for code, (status, _) in _KINDS.items() if status == refusal.status), "invalid")
         body = error_body(SwarmError(f"{request.method} {request.path}: {refusal.text}", code))
         allowed = {"Allow": refusal.headers["Allow"]} if "Allow" in refusal.headers else None
         return web.json_response(body, status=refusal.status, headers=allowed)

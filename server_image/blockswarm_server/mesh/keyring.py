@@ -33,7 +33,7 @@ class Keyring:
             connection.context = self._file.current().listening
 
         context = _context(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = use_current_keys  # type: ignore[assignment]
+        context.sni_callback = use_current_keys
         return context
 
     def sign(self, data: bytes) -> bytes:

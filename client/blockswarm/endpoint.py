@@ -94,7 +94,10 @@ class Endpoint:
         await self._address.close()
 
     async def _post(self, path: str, request: Request, end: float, again: bool) -> AsyncGenerator[Event, None]:
-        body = msgspec.json.encode(request)
+        try:
+            body = msgspec.json.encode(request)
+        except UnicodeEncodeError as error:
+            raise SwarmError(f"a text is not valid Unicode: {error}") from None
         async with self._guard(SILENCE_SECONDS + len(body) / SLOWEST_UPLOAD, end):
             response = await self._send("POST", path, body, again)
         async with response:  # leaving it early closes the socket, which ends the gateway's work

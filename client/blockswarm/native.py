@@ -143,6 +143,7 @@ class Tokens(BaseEvent, frozen=True):
 class Model(BaseEvent, frozen=True):
     info: ModelInfo
     has_chat_template: bool
+    config: str  # the text of config.json
 
 
 class Error(BaseEvent, frozen=True):

@@ -131,11 +131,14 @@ class Swarm:
         return self.background.run(self._async.tokenize(texts))
 
     def describe(self) -> Model:
-        """The served model's facts, and whether it has a chat template. Waits until a server knows them."""
+        """The served model's facts and config, and whether it has a chat template. Waits until a server knows."""
         return self.background.run(self._async.describe())
 
     def info(self) -> ModelInfo:
         return self.describe().info
+
+    def config(self) -> str:
+        return self.describe().config
 
     def status(self) -> dict[str, Any]:
         """The servers and their blocks, as at `/v1/swarm`."""

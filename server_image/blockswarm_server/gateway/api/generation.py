@@ -7,14 +7,16 @@ leaves the text as it would have been.
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
 from time import perf_counter
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
 from blockswarm.native import End, Options, Start, Token
 from blockswarm.protocol import PAGE_TOKENS, Result, Sample, Sampling, Score
+from blockswarm.session import Sequence
 from blockswarm_server.gateway.api.drafts import Drafter, draft_limit
 from blockswarm_server.gateway.api.lanes import in_lanes
 from blockswarm_server.gateway.api.target import Target
@@ -31,7 +33,7 @@ Emit = Callable[[Update], None]
 class Prompt:
     tokens: list[int]
     draw: int
-    received: Sequence[int] = ()
+    received: list[int] = field(default_factory=list)
 
 
 class Generation:
@@ -58,7 +60,7 @@ class Generation:
         self._seed = secrets.randbits(63) if options.seed is None else options.seed
 
     async def run(self, emit: Emit) -> None:
-        backend, prompts = self._target.backend, self._prompts
+        target, backend, prompts = self._target, self._target.backend, self._prompts
         waiting = enumerate(prompts)
         started = asyncio.Event()
 
@@ -71,62 +73,64 @@ class Generation:
                     started = own = asyncio.Event()
                 backend.streams += 1
                 try:
-                    await self._continue(index, prompt, emit, own)
+                    with target.sequence(self._length(prompt)) as sequence:
+                        await self._continue(sequence, index, emit, own)
                 finally:
                     backend.streams -= 1
 
-        needed = sum(len(prompt.tokens) + (self._limit or 0) + PAGE_TOKENS for prompt in prompts)
-        fit = min(STREAMS_PER_REPLICA, self._target.cache_tokens * len(prompts) // max(needed, 1))
-        await in_lanes(min(len(prompts), max(fit, 1) * backend.fleet.replicas), lane)
+        longest = max(map(self._length, prompts), default=0)
+        fit = max(1, min(STREAMS_PER_REPLICA, target.cache_tokens // (longest + PAGE_TOKENS)))
+        with closing(target):
+            await in_lanes(min(len(prompts), fit * backend.fleet.replicas), lane)
 
-    async def _continue(self, index: int, prompt: Prompt, emit: Emit, started: asyncio.Event) -> None:
-        target, backend = self._target, self._target.backend
+    async def _continue(self, sequence: Sequence, index: int, emit: Emit, started: asyncio.Event) -> None:
+        backend, prompt = self._target.backend, self._prompts[index]
         transcript = self._transcript(prompt)
         tokens = [*prompt.tokens, *prompt.received]
         sampling = self._sampling(prompt.draw)
         plain = None if sampling.penalizes else Sample(sampling, top=self._top)
         drafter = Drafter(tokens) if backend.settings.speculation else None
 
-        with target.session(len(prompt.tokens) + (self._limit or 0)) as session:
-            sequence = session.sequence()
-            inputs, echoed = tokens[:], Result()
-            if self._echo and len(tokens) > 1:
-                echoed = await sequence.append(Array.of_tokens(tokens[:-1]), Score(tokens[1:], self._top))
-                inputs = tokens[-1:]
-            start: Start | None = Start(index, 0, echoed.logprobs, echoed.top)
-            while not transcript.reason:
-                draft: list[int] = []
-                if drafter and drafter.has_guess:
-                    draft = drafter.propose(
-                        min(transcript.left - 1, draft_limit(backend.streams, backend.fleet.replicas))
-                    )
-                sample = plain
-                if draft or not sample:
-                    history = None if plain else Array.of_tokens(tokens + draft)
-                    sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens))
-                began = perf_counter()
-                result = await sequence.append(Array.of_tokens(inputs + draft), sample)
-                assert result.tokens and result.logprobs
-                if start:
-                    emit(Start(index, result.reused, start.logprobs, start.top))
-                    started.set()
+        inputs, echoed = tokens[:], Result()
+        if self._echo and len(tokens) > 1:
+            echoed = await sequence.append(Array.of_tokens(tokens[:-1]), Score(tokens[1:], self._top))
+            inputs = tokens[-1:]
+        first = True
+        while not transcript.reason:
+            draft: list[int] = []
+            if drafter and drafter.has_guess:
+                draft = drafter.propose(min(transcript.left - 1, draft_limit(backend.streams, backend.fleet.replicas)))
+            sample = plain
+            if draft or not sample:
+                history = None if plain else Array.of_tokens(tokens + draft)
+                sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens))
+            began = perf_counter()
+            result = await sequence.append(Array.of_tokens(inputs + draft), sample)
+            assert result.tokens and result.logprobs
+            if first:
+                emit(Start(index, result.reused, echoed.logprobs, echoed.top))
+                started.set()
 
-                for at, token in enumerate(result.tokens):
-                    tokens.append(token)
-                    emit(Token(index, token, result.logprobs[at], transcript.add(token), result.top and result.top[at]))
-                    if drafter:
-                        drafter.add(token)
-                    if transcript.reason or at == len(draft) or token != draft[at]:
-                        break
-                if draft:
-                    sequence.crop(len(tokens) - 1)
-                if drafter and not start:
-                    drafter.observe(len(draft), at + 1, perf_counter() - began)
-                inputs, start = [token], None
-        if start:
-            emit(start)
+            for at, token in enumerate(result.tokens):
+                tokens.append(token)
+                top = result.top[at] if result.top else None
+                emit(Token(index, token, result.logprobs[at], transcript.add(token), top))
+                if drafter:
+                    drafter.add(token)
+                if transcript.reason or at == len(draft) or token != draft[at]:
+                    break
+            if draft:
+                sequence.crop(len(tokens) - 1)
+            if drafter and not first:
+                drafter.observe(len(draft), at + 1, perf_counter() - began)
+            inputs, first = [token], False
+        if first:
+            emit(Start(index, 0, echoed.logprobs, echoed.top))
             started.set()
         emit(End(index, transcript.flush(), transcript.reason))
+
+    def _length(self, prompt: Prompt) -> int:
+        return len(prompt.tokens) + (self._limit or 0)
 
     def _transcript(self, prompt: Prompt) -> Transcript:
         """A transcript that has seen what the caller has already received."""

@@ -83,7 +83,8 @@ class Native:
 
         async def produce(emit: Emit) -> None:
             target = await self._backend.target(body)
-            emit(Model(target.info, target.vocabulary.has_chat_template))
+            config = await self._backend.fleet.folder(target.info, body.timeout) / "config.json"
+            emit(Model(target.info, target.vocabulary.has_chat_template, config.read_text("utf-8")))
 
         return await self._send(request, produce)
 

@@ -5,15 +5,17 @@ no answer mixes two, and none is read with another version's tokenizer.
 """
 
 import asyncio
-from contextlib import suppress
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from blockswarm.errors import SwarmError
 from blockswarm.native import Request
-from blockswarm.protocol import ModelInfo, Pin, Route, RouteRequest
-from blockswarm.session import Session
+from blockswarm.protocol import Lora, ModelInfo, Pin, Route, RouteRequest
+from blockswarm.session import Sequence, Session
 from blockswarm_operator.control import GatewaySettings
 from blockswarm_server.gateway.api.vocabulary import Vocabulary
 from blockswarm_server.gateway.fleet import Fleet
@@ -68,6 +70,7 @@ class Target:
     bulk: bool
     pin: Pin | None
     _pinning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _shared: deque[Session] = field(default_factory=deque)
 
     @property
     def cache_tokens(self) -> int:
@@ -87,6 +90,26 @@ class Target:
 
     def session(self, length: int) -> Session:
         return Session(self, adapter=self.request.adapter, length=length, timeout=self.request.timeout)
+
+    @contextmanager
+    def sequence(self, length: int) -> Iterator[Sequence]:
+        """Each gets a route of its own, but a caller's own adapter travels to every route, so those are shared."""
+        if not isinstance(self.request.adapter, Lora):
+            with self.session(length) as session:
+                yield session.sequence()
+            return
+        if len(self._shared) < self.backend.fleet.replicas:
+            self._shared.appendleft(self.session(length))
+        sequence = self._shared[0].sequence()
+        self._shared.rotate(-1)
+        try:
+            yield sequence
+        finally:
+            sequence.drop()
+
+    def close(self) -> None:
+        for session in self._shared:
+            session.close()
 
     async def open(self, request: RouteRequest, timeout: float) -> Route:
         if not self.pin:

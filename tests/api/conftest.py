@@ -1,0 +1,28 @@
+import pytest
+
+from blockswarm import Swarm
+from tests.api.oracle import Oracle, save_adapter
+from tests.support.swarm import LocalSwarm
+
+
+@pytest.fixture(scope="package")
+def oracle(tiny_llama):
+    return Oracle(tiny_llama)
+
+
+@pytest.fixture(scope="package")
+def adapter_folder(tiny_llama, tmp_path_factory):
+    return save_adapter(tiny_llama, tmp_path_factory.mktemp("adapter"))
+
+
+@pytest.fixture(scope="package")
+def running(tiny_llama, adapter_folder):
+    """Two servers with half of the blocks each, and an adapter named "tilt"."""
+    with LocalSwarm(tiny_llama, [(0, 3), (3, 6)], adapters={"tilt": adapter_folder}, cache_tokens=4096) as running:
+        yield running
+
+
+@pytest.fixture
+def swarm(running):
+    with Swarm(running.url, running.token) as swarm:
+        yield swarm

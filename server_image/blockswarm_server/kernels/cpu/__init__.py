@@ -1,0 +1,11 @@
+"""The kernels for CPUs: written in Python, compiled by LLVM for the host, and called by torch's dispatcher.
+
+`linear`, `attention` and `lora` are the kernels, and `panels` is the layout of weights. They are written in `ir` and
+`vectors`; `machine` compiles them and `op` hands them to torch. A variant is compiled whole on its first call.
+"""
+
+from blockswarm_server.kernels.cpu.attention import attend
+from blockswarm_server.kernels.cpu.linear import Packed as pack
+from blockswarm_server.kernels.cpu.lora import adapt
+
+__all__ = ["adapt", "attend", "pack"]

@@ -1,0 +1,88 @@
+"""Turns LLVM IR into code for this CPU, and keeps it on disk.
+
+A cached object is named by a hash of its IR, the CPU and LLVM's version, so a stale one is never found. It appears by
+an atomic rename and carries a checksum, so processes may fill the cache at once and a damaged file is rebuilt.
+llvmlite is Numba's code generator, and Numba's variables apply: NUMBA_CACHE_DIR, NUMBA_CPU_NAME, NUMBA_CPU_FEATURES.
+"""
+
+import logging
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from llvmlite import binding as llvm
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cpu:
+    triple: str
+    name: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    def target(self) -> llvm.TargetMachine:
+        return llvm.Target.from_triple(self.triple).create_target_machine(self.name, self.features, opt=2, jit=True)
+
+
+@cache
+def host() -> Cpu:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
+    cpu = Cpu(
+        llvm.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", llvm.get_host_cpu_features().flatten())
+    )
+    if cpu.triple.startswith("x86") and not cpu.has("f16c"):
+        raise RuntimeError(f"the tuned kernels need an x86 CPU with F16C, which {name} lacks")
+    return cpu
+
+
+def build(source: str, cpu: Cpu) -> bytes:
+    """An object file. The kernels are vectorized and unrolled as written, so LLVM is asked for neither."""
+    target, module = cpu.target(), llvm.parse_assembly(source)
+    module.triple, module.data_layout = cpu.triple, str(target.target_data)
+    module.verify()
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_unrolling = tuning.loop_vectorization = tuning.slp_vectorization = False
+    passes = llvm.create_pass_builder(target, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return target.emit_object(module)
+
+
+def load(source: str, symbols: dict[str, int]) -> llvm.ExecutionEngine:
+    """Links the module against `symbols`. Its code lives as long as the engine."""
+    code = _cached(source, host())
+    for name, address in symbols.items():
+        llvm.add_symbol(name, address)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().target())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _cached(source: str, cpu: Cpu) -> bytes:
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or Path("~/.cache/blockswarm/kernels").expanduser())
+    path = folder / f"{sha256(f'{llvm.llvm_version_info} {cpu} {source}'.encode()).hexdigest()}.kernel"
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        stored = b""
+    if stored[:32] == sha256(stored[32:]).digest():
+        return stored[32:]
+    code = build(source, cpu)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as private:
+            draft = Path(private, path.name)
+            draft.write_bytes(sha256(code).digest() + code)
+            draft.replace(path)
+    except OSError as error:
+        log.warning("A compiled kernel was not cached, so the next start will compile it again: %s", error)
+    return code

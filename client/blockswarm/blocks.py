@@ -1,0 +1,55 @@
+"""The blocks that a model's tensors go through: which swarm, which weights, which span, which adapter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from blockswarm.arrays import Array
+from blockswarm.errors import SwarmError
+from blockswarm.protocol import Lora, ModelInfo, Route, RouteRequest, Span
+
+if TYPE_CHECKING:
+    from blockswarm.swarm import Swarm
+    from blockswarm.training import Adapter
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A `Transport` that refuses routes over any commit but the one that the client's own tensors belong to."""
+
+    swarm: Swarm
+    info: ModelInfo
+    span: Span
+    adapter: str | Adapter | None = None
+
+    @classmethod
+    def of(cls, swarm: Swarm, adapter: str | Adapter | None = None) -> Blocks:
+        info = swarm.info()
+        return cls(swarm, info, Span(0, info.blocks), adapter)
+
+    @property
+    def trained(self) -> dict[str, torch.nn.Parameter]:
+        """The adapter's parameters that want gradients, by their names on the servers."""
+        if not isinstance(self.adapter, torch.nn.Module):
+            return {}
+        return {name: parameter for name, parameter in self.adapter.named_parameters() if parameter.requires_grad}
+
+    def lora(self) -> str | Lora | None:
+        """The adapter as a route takes it: a trainable one with its weights as they are now."""
+        return self.adapter if self.adapter is None or isinstance(self.adapter, str) else self.adapter.snapshot()
+
+    def array(self, tensor: torch.Tensor) -> Array:
+        """Token ids, or hidden states in the swarm's dtype."""
+        return Array.of(tensor.to(getattr(torch, self.info.dtype) if tensor.is_floating_point() else torch.int32))
+
+    async def open(self, request: RouteRequest, timeout: float) -> Route:
+        route = await self.swarm.connection.open(request, timeout)
+        ours, theirs = self.info, route.pin.model
+        if (theirs.name, theirs.commit) != (ours.name, ours.commit):
+            route.close()
+            change = f"{theirs.name} at {theirs.commit}, not {ours.name} at {ours.commit}"
+            raise SwarmError(f"the swarm now serves {change}; load the model again", "changed")
+        return route

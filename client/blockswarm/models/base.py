@@ -1,0 +1,149 @@
+"""From a model's inputs to its final hidden states or logits, by the cheapest way that gives what was asked.
+
+With a cache, or where one is asked for, the inputs go as steps, and the servers apply embeddings and head. Otherwise
+they go as a differentiable pass, which needs no KV cache and is spread over the replicas.
+"""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import MODEL_MAPPING
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import can_return_tuple
+
+from blockswarm.errors import SwarmError
+from blockswarm.models.batch import Batch, Prefix
+from blockswarm.models.cache import RemoteCache
+from blockswarm.models.inference import InferenceSession
+from blockswarm.models.pretrained import DistributedPreTrainedModel
+from blockswarm.protocol import Hidden, Logits
+
+
+class Computed(NamedTuple):
+    values: Tensor
+    hidden_states: tuple[Tensor, ...] | None
+    cache: RemoteCache | None
+
+
+class DistributedModel(DistributedPreTrainedModel):
+    def inference_session(self, max_length: int | None = None) -> InferenceSession:
+        """Calls inside its `with` continue one text. `max_length` is only a cap: nothing is reserved."""
+        return InferenceSession(self, self.layers, self._new_cache(max_length), self.config.pad_token_id or 0)
+
+    def _new_cache(self, max_length: int | None = None) -> RemoteCache:
+        return RemoteCache(self.layers.blocks, self._prefix(), max_length)
+
+    def _compute(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        inputs_embeds: Tensor | None,
+        logits_to_keep: int | None,
+        *,
+        cache: RemoteCache | None = None,
+        past_key_values: RemoteCache | None = None,
+        session: InferenceSession | None = None,
+        use_cache: bool | None = None,
+        position_ids: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+    ) -> Computed:
+        """The logits of the last `logits_to_keep` columns, of all for 0, or for None the final hidden states."""
+        inputs = input_ids if inputs_embeds is None else inputs_embeds
+        if inputs is None or (input_ids is not None and inputs_embeds is not None):
+            raise SwarmError("give exactly one of input_ids and inputs_embeds")
+        if output_attentions:
+            raise SwarmError("output_attentions is not supported: the servers never form attention weights")
+        traced = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        if not isinstance(traced, bool):
+            raise SwarmError("output_hidden_states must be True or False")
+        cache = past_key_values if cache is None else cache
+        if cache is None and (session := session or InferenceSession.default(self)):
+            cache = session.cache
+        wanted = cache is not None or (self.config.use_cache and not self.training if use_cache is None else use_cache)
+
+        if cache is not None:
+            self._check_cache(cache)
+        elif (use_cache or traced or logits_to_keep) and not self._wants_gradients(inputs):
+            cache = self._new_cache()
+        past = session.position if session else 0 if cache is None else cache.get_seq_length()
+        batch = Batch.of(inputs, attention_mask, past)
+        if cache is None:
+            hidden, states = self._pass(batch, position_ids, traced)
+            if wanted:
+                cache = self._new_cache()
+                cache.record(self._enter(batch, cache.lengths(batch)))
+        else:
+            with session.feeding(batch) if session else nullcontext():
+                batch = self._enter(batch, cache.lengths(batch), position_ids)
+                if logits_to_keep is not None and not traced:
+                    logits = Logits(min(logits_to_keep or batch.columns, batch.columns) or 1)
+                    return Computed(cache.feed(batch, logits).values.to(self.device), None, cache if wanted else None)
+                fed = cache.feed(batch, Hidden(batch.columns or 1, final=True), trace=traced)
+            hidden, states = fed.values, fed.trace
+        *states, hidden = (state.to(self.device, self.dtype) for state in (*states, hidden))
+        values = hidden if logits_to_keep is None else self.lm_head(hidden[:, -logits_to_keep:])
+        return Computed(values, (*states, hidden) if traced else None, cache if wanted else None)
+
+    def _check_cache(self, cache: object) -> None:
+        if not isinstance(cache, RemoteCache):
+            raise SwarmError(f"a {type(cache).__name__} cannot hold the servers' cache; use model.inference_session()")
+        if cache.blocks != self.layers.blocks or cache.prefix_length != self.config.pre_seq_len:
+            raise SwarmError("the session or cache belongs to another model, adapter or run of blocks")
+
+    def _wants_gradients(self, inputs: Tensor) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (inputs, *self.parameters()))
+
+    def _enter(self, batch: Batch, before: list[int], position_ids: Tensor | None = None, embed: bool = False) -> Batch:
+        """What the first block takes, in rows that have `before` tokens already. Ids stay ids, unless `embed`."""
+        if position_ids is not None:
+            expected = batch.positions(before) - self.config.pre_seq_len
+            if ((position_ids.cpu() != expected) & batch.real).any():
+                raise SwarmError("position_ids must count each row's unmasked tokens from 0; rows cannot be packed")
+        if not batch.inputs.is_floating_point() and not embed:
+            return batch
+        if (longest := max(before) + batch.columns) > (limit := self.layers.blocks.info.max_context):
+            longest = int(batch.positions(before).max()) + 1  # padding does not count
+            if longest > limit:
+                raise SwarmError(f"{longest} tokens are past the swarm's context of {limit}", "too_large")
+        embeddings, inputs = self.embeddings, batch.inputs.to(self.device)
+        embedded = inputs.to(self.dtype) if inputs.is_floating_point() else embeddings.tokens(inputs)
+        return Batch(embeddings(embedded, batch.positions(before).to(self.device)), batch.mask)
+
+    def _pass(self, batch: Batch, position_ids: Tensor | None, traced: bool) -> tuple[Tensor, list[Tensor]]:
+        prefix, length = self._prefix(), self.config.pre_seq_len
+        batch = self._enter(batch, [length] * len(batch.inputs), position_ids, embed=traced or prefix is not None)
+        if not traced:
+            return self.layers.run(batch, "final", prefix), []
+        states = [state[:, length:] for state in self._block_by_block(batch, prefix)]
+        return states[-1], states[:-1]
+
+    def _block_by_block(self, batch: Batch, prefix: Prefix | None) -> list[Tensor]:
+        """Every block's input and the final hidden states, all in the autograd graph, the prefix's columns first."""
+        states, mask, rows = [batch.inputs], batch.real, len(batch.inputs)
+        if prefix:
+            states = [torch.cat([prefix.hidden.expand(rows, -1, -1), batch.inputs], 1)]
+            mask = torch.cat([mask.new_ones(rows, len(prefix.hidden)), mask], 1)
+        for index, block in enumerate(self.layers, 1):
+            kind: Any = "final" if index == len(self.layers) else "raw"
+            states.append(block.run(Batch(states[-1], mask), kind, prompts=prefix.prompts if prefix else None))
+        return states
+
+
+class AutoDistributedModel(DistributedModel):
+    """Stands in for transformers' `AutoModel`."""
+
+    stock_classes = MODEL_MAPPING
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        **options: Any,
+    ) -> BaseModelOutputWithPast:
+        hidden, states, cache = self._compute(input_ids, attention_mask, inputs_embeds, None, **options)
+        return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache, hidden_states=states)

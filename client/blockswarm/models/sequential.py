@@ -1,0 +1,105 @@
+"""A run of remote blocks as a torch module over hidden states."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from blockswarm.blocks import Blocks
+from blockswarm.errors import SwarmError
+from blockswarm.models.batch import Batch, Prefix
+from blockswarm.models.cache import RemoteCache
+from blockswarm.models.inference import InferenceSession
+from blockswarm.protocol import Hidden, Span
+from blockswarm.swarm import Swarm
+from blockswarm.training import Adapter, passes
+from blockswarm.training.pieces import Text
+
+
+class RemoteSequential(nn.Module):
+    """Differentiable, except inside an inference session. Indexing and slicing give shorter runs."""
+
+    def __init__(
+        self,
+        swarm: Swarm | Blocks | str | None = None,
+        start_block: int = 0,
+        end_block: int | None = None,
+        *,
+        active_adapter: str | Adapter | None = None,
+    ) -> None:
+        super().__init__()
+        whole = swarm if isinstance(swarm, Blocks) else Blocks.of(Swarm.of(swarm), active_adapter)
+        span = Span(start_block, whole.info.blocks if end_block is None else end_block)
+        if not 0 <= span.start < span.end <= whole.info.blocks:
+            raise SwarmError(f"blocks {span} are not a run of the model's {whole.info.blocks}")
+        self.blocks = replace(whole, span=span)
+        if isinstance(whole.adapter, Adapter):
+            self.adapter = whole.adapter  # so that it counts among the parameters
+
+    def __len__(self) -> int:
+        return self.blocks.span.size
+
+    def __getitem__(self, index: int | slice) -> "RemoteSequential":
+        chosen = self.blocks.span.blocks[index]
+        if isinstance(chosen, int):
+            return RemoteSequential(self.blocks, chosen, chosen + 1)
+        if chosen.step != 1:
+            raise SwarmError("a slice of blocks cannot have a step")
+        return RemoteSequential(self.blocks, chosen.start, chosen.stop)
+
+    def __iter__(self) -> Iterator["RemoteSequential"]:
+        return (self[index] for index in range(len(self)))
+
+    def extra_repr(self) -> str:
+        return f"{self.blocks.info.name}, blocks {self.blocks.span}"
+
+    def inference_session(self, max_length: int | None = None) -> InferenceSession:
+        return InferenceSession(self, self, RemoteCache(self.blocks, max_length=max_length))
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        prompts: Tensor | None = None,
+        *,
+        attention_mask: Tensor | None = None,
+        session: InferenceSession | None = None,
+    ) -> Tensor:
+        """`prompts`, [blocks, length, hidden], are added to the first tokens at each block's input."""
+        if not hidden_states.is_floating_point():
+            raise SwarmError(f"blocks take hidden states, not {hidden_states.dtype} values")
+        session = session or InferenceSession.default(self)
+        batch = Batch.of(hidden_states, attention_mask, session.position if session else 0)
+        prompts = None if prompts is None else self._for_all_blocks(prompts)
+        if session is None:
+            return self.run(batch, "raw", prompts=prompts).to(hidden_states)
+        if session.cache.blocks != self.blocks:
+            raise SwarmError(f"the session belongs to other blocks than {self.extra_repr()}")
+        with session.feeding(batch) as cache:
+            return cache.feed(batch, Hidden(batch.columns), prompts).values.to(hidden_states)
+
+    def run(
+        self, batch: Batch, hidden: Literal["raw", "final"], prefix: Prefix | None = None, prompts: Tensor | None = None
+    ) -> Tensor:
+        """The hidden states of every column, without a cache. The rows share one computation of `prefix`."""
+        inputs = batch.rows()
+        if not all(map(len, inputs)):
+            raise SwarmError("every row of a batch needs a token that is not padding")
+        first = -1 if prefix and not batch.real[:, 0].all() else 0  # padding that starts a row repeats the prefix's end
+        texts = [Text(len(row), range(first, len(row)), continues=prefix is not None) for row in inputs]
+        counts = torch.tensor([len(text.picks) for text in texts])
+        picks = batch.positions([-first] * len(texts)) + (counts.cumsum(0) - counts)[:, None]
+        if prefix:
+            texts, inputs, prompts = [Text(len(prefix.hidden)), *texts], [prefix.hidden, *inputs], prefix.prompts
+        return passes.run(self.blocks, texts, inputs, hidden, prompts).hidden[picks]
+
+    def _for_all_blocks(self, prompts: Tensor) -> Tensor:
+        if prompts.ndim == 4:  # Petals has a batch dimension
+            if not (prompts == prompts[:, :1]).all():
+                raise SwarmError("all rows of a batch must have the same prompts")
+            prompts = prompts.mean(1)
+        if prompts.ndim != 3 or len(prompts) != len(self):
+            raise SwarmError(f"prompts have shape {list(prompts.shape)}, not [{len(self)} blocks, length, hidden]")
+        span = self.blocks.span
+        return nn.functional.pad(prompts, (0, 0, 0, 0, span.start, self.blocks.info.blocks - span.end))

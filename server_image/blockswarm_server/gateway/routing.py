@@ -120,8 +120,8 @@ def _offers(
 
     def price(server: Server) -> float:
         elsewhere = max(0, server.load.sessions - sessions[server.address])  # other gateways' sessions
-        # Counting half of the new route's own tokens rounds each server's share of routes to the nearest.
-        tokens = elsewhere + (BULK_TOKENS if bulk else 1) / 2
+        # Counting half of a new bulk route's own tokens rounds each server's share of routes to the nearest.
+        tokens = elsewhere + bulk * BULK_TOKENS / 2
         backlog = (carried[server.address] + tokens * _work(server, server.span, blocks)) / server.speed.capacity
         penalty = FULL_SECONDS * (server.load.free_tokens < length) + DRAINING_SECONDS * server.draining
         return server.speed.block_seconds + backlog / blocks + penalty

@@ -44,6 +44,14 @@ class RunningSwarm:
             lambda status: status["ready"] and [s["state"] for s in status["servers"]] == ["serving"] * servers
         )
 
+    def wait_until_idle(self, timeout: float = 60) -> Status:
+        """Waits until no server has a session, and every page of cache is free."""
+
+        def is_idle(load: Status) -> bool:
+            return load["sessions"] == 0 and load["free_tokens"] == load["cache_tokens"]
+
+        return self.wait_until(lambda status: all(is_idle(s["load"]) for s in status["servers"]), timeout)
+
 
 def cpu_spec(model: str, replicas: int, max_blocks: int, **fields: object) -> Spec:
     """The prefix cache and speculation are off, so that every token is computed."""
@@ -61,16 +69,22 @@ def write_manifest(path: Path, spec: Spec) -> None:
 
 
 @contextmanager
-def running_swarm(spec: Spec) -> Iterator[RunningSwarm]:
+def started_swarm(spec: Spec, **environment: str) -> Iterator[RunningSwarm]:
     with TemporaryDirectory(prefix="blockswarm-benchmark-") as folder:
         manifest, port, token = Path(folder, "swarm.yaml"), free_port(), secrets.token_urlsafe()
         write_manifest(manifest, spec)
         command = [sys.executable, "-m", "blockswarm", "up", "-f", manifest, "--port", port]
-        with child(command, BLOCKSWARM_TOKEN=token) as up:
-            swarm = RunningSwarm(up, manifest, Endpoint(f"http://127.0.0.1:{port}", token, NAME))
-            swarm.settle(spec["servers"]["replicas"])
-            yield swarm
+        with child(command, BLOCKSWARM_TOKEN=token, **environment) as up:
+            yield RunningSwarm(up, manifest, Endpoint(f"http://127.0.0.1:{port}", token, NAME))
 
 
-def spans(servers: list[Status]) -> list[tuple[int, int]]:
-    return sorted((server["start"], server["end"]) for server in servers)
+@contextmanager
+def running_swarm(spec: Spec, **environment: str) -> Iterator[RunningSwarm]:
+    with started_swarm(spec, **environment) as swarm:
+        swarm.settle(sum(pool["replicas"] for pool in [spec["servers"], *spec.get("extraPools", [])]))
+        yield swarm
+
+
+def spans(servers: list[Status]) -> dict[int, tuple[int, int]]:
+    """By process id."""
+    return {server["pid"]: (server["start"], server["end"]) for server in servers}

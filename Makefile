@@ -1,0 +1,33 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+PROMPT = Explain in two sentences why the sky is blue.
+BIN := .venv/bin
+
+.PHONY: run test lint test-images bench
+
+run: export PROMPT := $(PROMPT)
+run: .venv/.server
+	$(BIN)/blockswarm generate -f examples/modelswarm.yaml "$$PROMPT"
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-images: .venv/.dev
+	$(BIN)/pytest tests/cluster/test_quick_start.py --images
+
+bench: .venv/.server
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# A stamp for each extra that is installed.
+.venv/.server .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e ".[$*]"
+	touch $@

@@ -1,0 +1,34 @@
+"""A swarm for the length of one command, as in `blockswarm generate -f FILE`."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from blockswarm.background import Background
+from blockswarm_server.local.supervisor import Supervisor
+
+
+@contextmanager
+def launch(path: Path | str) -> Iterator[tuple[str, str]]:
+    """Yields the URL and the token once every block is served. Progress goes to standard error until then."""
+    ready: Future[None] = Future()
+
+    def say(line: str) -> None:
+        if not ready.done():
+            print(line, file=sys.stderr)
+
+    supervisor = Supervisor(Path(path), 0, say, patient=False)
+    background = Background()
+    try:
+        running: Future[None] = asyncio.run_coroutine_threadsafe(
+            supervisor.run(partial(ready.set_result, None)), background.loop
+        )
+        for first in wait([ready, running], return_when=FIRST_COMPLETED).done:
+            first.result()
+        yield supervisor.url, supervisor.token
+    finally:
+        background.close(partial(asyncio.sleep, 0))

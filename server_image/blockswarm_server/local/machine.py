@@ -1,0 +1,183 @@
+"""This machine in the role of a cluster: it runs what the reconciler asks for, and says what is running.
+
+Everything listens on loopback. Keys, assignments and logs are in a folder that only the user can enter.
+"""
+
+import asyncio
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from blockswarm.address import TOKEN_VARIABLE
+from blockswarm.errors import SwarmError
+from blockswarm_operator.control import HOST_VARIABLE, NAME_VARIABLE, SETTINGS_VARIABLE, MeshSettings
+from blockswarm_operator.observation import Pod, Trouble
+from blockswarm_operator.settings import gateway_settings, server_settings
+from blockswarm_operator.spec import Manifest, Spec
+from blockswarm_operator.status import Reason
+from blockswarm_operator.steps import Assign, CreatePod, DeletePod, Protect
+from blockswarm_server.local.devices import Slot, find_slot
+from blockswarm_server.local.process import Crash, Process
+from blockswarm_server.local.warden import Warden
+
+HOST = "127.0.0.1"
+DRAIN_SECONDS = 60.0  # for a process that leaves a running swarm
+STOP_SECONDS = 5.0  # for all, at the end
+
+_NO_GPU = Trouble(Reason.UNSCHEDULABLE, "the running servers hold all GPU memory; start `up` again to divide it anew")
+
+
+@dataclass
+class _Server:
+    pod: Pod
+    spec: Spec  # as it was at the pod's creation
+    slot: Slot | None = None  # these two are None until a device has room
+    process: Process | None = None
+    probe_port: int = 0
+
+
+class Machine:
+    def __init__(self, port: int, token: str, gpus: Sequence[str]) -> None:
+        self.port = _claim(port)
+        self.folder = Path(tempfile.mkdtemp(prefix="blockswarm-"))
+        self._warden = Warden(self.folder)
+        self._gpus = gpus
+        self._servers: dict[str, _Server] = {}
+        self._gateway: Process | None = None
+        self._gateway_options: object = None
+        self._write("token", token.encode())
+        self._write("key", secrets.token_urlsafe(32).encode())
+        mesh_port, probe_port = _free_ports(2)
+        seeds, key_file = (f"{HOST}:{mesh_port}",), str(self.folder / "key")
+        self.gateway_mesh = MeshSettings(
+            key_file=key_file, seeds=seeds, port=mesh_port, dht_port=0, probe_port=probe_port
+        )
+
+    @property
+    def pods(self) -> list[Pod]:
+        return [replace(server.pod, trouble=_trouble(server.process)) for server in self._servers.values()]
+
+    @property
+    def probes(self) -> dict[str, tuple[str, int]]:
+        return {s.pod.uid: (HOST, s.probe_port) for s in self._servers.values() if s.process and s.process.running}
+
+    def tend(self, manifest: Manifest) -> Iterator[tuple[str, Crash]]:
+        """Keeps a gateway and every server running. Yields the crashes that it finds, by name."""
+        self._tend_gateway(manifest)
+        if self._gateway and (crash := self._gateway.tend()):
+            yield "the gateway", crash
+        for name, server in list(self._servers.items()):
+            if server.process and (crash := server.process.tend()):
+                yield name, crash
+            if server.pod.terminating and not (server.process and server.process.running):
+                del self._servers[name]
+            elif server.process is None:
+                self._schedule(server)
+
+    def take(self, step: CreatePod | DeletePod | Assign | Protect, spec: Spec) -> None:
+        server = self._servers.get(step.name)
+        if isinstance(step, CreatePod):
+            if server is None:
+                pod = Pod(name=step.name, uid=secrets.token_hex(4), pool=step.pool, revision=step.revision)
+                self._servers[step.name] = server = _Server(pod, spec)
+                self._schedule(server)
+        elif server is None or server.pod.uid != step.uid:
+            return
+        elif isinstance(step, Assign):
+            self._write(_assignment_file(server.pod), msgspec.json.encode(step.assignment))
+            server.pod = replace(server.pod, assignment=step.assignment)
+        elif isinstance(step, Protect):
+            server.pod = replace(server.pod, protected=step.protected)
+        else:
+            server.pod = replace(server.pod, terminating=True)
+            if server.process:
+                server.process.stop(DRAIN_SECONDS)
+
+    async def close(self) -> None:
+        processes = [each for each in (self._gateway, *(server.process for server in self._servers.values())) if each]
+        try:
+            for process in processes:
+                process.stop(STOP_SECONDS)
+            while processes := [process for process in processes if process.running]:
+                await asyncio.sleep(0.02)
+                for process in processes:
+                    process.tend()
+        finally:
+            self._warden.close()
+
+    def _tend_gateway(self, manifest: Manifest) -> None:
+        """A gateway reads its settings once, so an edit of them replaces it."""
+        options = manifest.spec.engine.prefix_cache, manifest.spec.engine.speculation
+        if self._gateway is None or (self._gateway.stopping and not self._gateway.running):
+            name, token_file = manifest.metadata.name, str(self.folder / "token")
+            settings = gateway_settings(
+                name, manifest.spec, mesh=self.gateway_mesh, token_file=token_file, host=HOST, port=self.port
+            )
+            environment = _environment(f"{name}-gateway", settings) | {"TMPDIR": str(self.folder)}
+            self._gateway = Process("gateway", self.folder / f"{name}-gateway.log", lambda: environment, self._warden)
+            self._gateway_options = options
+        elif options != self._gateway_options and not self._gateway.stopping:
+            self._gateway.stop(DRAIN_SECONDS)
+
+    def _schedule(self, server: _Server) -> None:
+        pod, taken = server.pod, [other.slot for other in self._servers.values() if other.slot]
+        slot = server.slot = find_slot(server.spec.pools[pod.pool].device, server.spec, self._gpus, taken)
+        if slot is None:
+            return
+
+        def environment() -> dict[str, str]:
+            port, server.probe_port = _free_ports(2)
+            settings = server_settings(
+                server.spec,
+                pod.pool,
+                mesh=msgspec.structs.replace(self.gateway_mesh, port=port, probe_port=server.probe_port),
+                assignment_file=str(self.folder / _assignment_file(pod)),
+                memory_share=float(slot.share),
+            )
+            return _environment(pod.name, settings, slot.gpu)
+
+        server.process = Process("server", self.folder / f"{pod.name}.log", environment, self._warden)
+
+    def _write(self, name: str, content: bytes) -> None:
+        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:  # readable by the user alone
+            file.write(content)
+        Path(file.name).replace(self.folder / name)
+
+
+def _assignment_file(pod: Pod) -> str:
+    return f"{pod.name}.{pod.uid}.json"
+
+
+def _trouble(process: Process | None) -> Trouble | None:
+    if process is None:
+        return _NO_GPU
+    return Trouble(Reason.CONTAINER_FAILED, process.crash.cause) if process.crash else None
+
+
+def _environment(name: str, settings: msgspec.Struct, gpu: str | None = None) -> dict[str, str]:
+    defaults = {"GOMP_SPINCOUNT": "10000"}  # idle OpenMP threads would spin on the cores that the next server needs
+    own = {SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(), NAME_VARIABLE: name, HOST_VARIABLE: HOST}
+    inherited = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
+    return defaults | inherited | own | {"CUDA_VISIBLE_DEVICES": gpu or ""}
+
+
+def _claim(port: int) -> int:
+    """Fails now, and clearly, if the gateway could not listen there. 0 takes any port."""
+    try:
+        with socket.create_server((HOST, port)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        reason = os.strerror(error.errno or 0).lower()
+        raise SwarmError(f"cannot listen on {HOST}:{port}: {reason}; choose another with --port") from None
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]

@@ -1,0 +1,48 @@
+"""What a person is told as a swarm's status changes, and when a start is given up."""
+
+from blockswarm_operator.spec import Spec
+from blockswarm_operator.status import ConditionType, Reason, ServerStatus, Status
+
+# No edit of the number or size of servers cures these.
+_HOPELESS = {
+    Reason.MODEL_NOT_FOUND,
+    Reason.MODEL_GATED,
+    Reason.MODEL_UNSUPPORTED,
+    Reason.DTYPE_UNSUPPORTED,
+    Reason.DEVICE_UNAVAILABLE,
+}
+_PASSING = {Reason.SERVING, Reason.STARTING, Reason.LOADING, Reason.GATEWAY_UNAVAILABLE, Reason.CONTAINER_FAILED}
+
+
+def changes(before: Status, after: Status) -> list[str]:
+    """A line for each server whose state or span is new. Faults are told by the reconciler's Events."""
+    known = {_server_line(server) for server in before.servers}
+    return [line for server in after.servers if (line := _server_line(server)) not in known]
+
+
+def reason_to_give_up(status: Status, patient: bool) -> str | None:
+    """For a swarm that has never been ready. A patient start waits for an edit where one may help."""
+    ready = status.condition(ConditionType.READY)
+    if ready and (ready.reason in _HOPELESS or not (patient or ready.reason in _PASSING)):
+        return ready.message
+    return None
+
+
+def is_ready(status: Status) -> bool:
+    ready = status.condition(ConditionType.READY)
+    return ready is not None and ready.status == "True"
+
+
+def ignored_fields(spec: Spec) -> str | None:
+    given = {
+        "cache": spec.cache,
+        "model.tokenSecretRef (set HF_TOKEN)": spec.model.token_secret_ref,
+        "pod templates": spec.gateway.template or any(pool.template for pool in spec.pools.values()),
+    }
+    fields = ", ".join(field for field, value in given.items() if value)
+    return f"Ignored outside Kubernetes: {fields}" if fields else None
+
+
+def _server_line(server: ServerStatus) -> str:
+    blocks = f" blocks {server.start}:{server.end}" if server.start < server.end and server.state != "failed" else ""
+    return f"{server.name}: {server.state}{blocks}"

@@ -1,0 +1,120 @@
+"""The loop of a local swarm: observe the processes, reconcile, take the steps, and say what changed."""
+
+import asyncio
+import os
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import aiohttp
+
+from blockswarm.address import TOKEN_VARIABLE
+from blockswarm.errors import SwarmError
+from blockswarm_operator import polling
+from blockswarm_operator.memory import Memory
+from blockswarm_operator.observation import Observation
+from blockswarm_operator.reconcile import reconcile
+from blockswarm_operator.status import Status
+from blockswarm_operator.steps import Event
+from blockswarm_server.local import progress
+from blockswarm_server.local.devices import find_gpus
+from blockswarm_server.local.followed import FollowedManifest
+from blockswarm_server.local.machine import HOST, Machine
+
+STARTING_ROUND_SECONDS = 0.2
+ROUND_SECONDS = 0.5
+START_ATTEMPTS = 3
+
+
+class Supervisor:
+    """A `patient` one waits for an edit when its servers cannot cover the model; any other fails."""
+
+    def __init__(self, path: Path, port: int, say: Callable[[str], None], patient: bool) -> None:
+        gpus = find_gpus()
+        self._manifest = FollowedManifest(path, gpus)
+        self._say, self._patient = say, patient
+        self._memory, self._status = Memory(status=Status()), Status()
+        self._was_ready = False
+        given = os.environ.get(TOKEN_VARIABLE, "").strip()
+        self.token, self.token_is_new = given or secrets.token_urlsafe(24), not given
+        self._machine = Machine(port, self.token, gpus)
+        self.url = f"http://{HOST}:{self._machine.port}"
+
+    async def run(self, on_ready: Callable[[], None]) -> NoReturn:
+        """Runs until it is cancelled, and then stops every process. Raises if the swarm cannot start.
+
+        `on_ready` is called once, when the gateway first has a route through every block.
+        """
+        try:
+            manifest = self._manifest.current
+            self._say(f"Starting {manifest.metadata.name}: {manifest.spec.model.name} (logs in {self._machine.folder})")
+            self._mention_ignored_fields()
+            async with aiohttp.ClientSession(timeout=polling.TIMEOUT) as http:
+                while True:
+                    self._follow_edits()
+                    self._tend()
+                    await self._reconcile(http)
+                    if not self._was_ready and await self._is_ready(http):
+                        self._was_ready = True
+                        on_ready()
+                    await asyncio.sleep(ROUND_SECONDS if self._was_ready else STARTING_ROUND_SECONDS)
+        finally:
+            await self._machine.close()
+
+    async def _is_ready(self, http: aiohttp.ClientSession) -> bool:
+        return progress.is_ready(self._status) and await _answers(http, f"{self.url}/readyz")
+
+    def _follow_edits(self) -> None:
+        try:
+            if self._manifest.refresh():
+                self._say("Applying the edited manifest")
+                self._mention_ignored_fields()
+        except SwarmError as error:
+            self._say(f"{error}\nThe swarm carries on with the last good manifest")
+
+    def _mention_ignored_fields(self) -> None:
+        if note := progress.ignored_fields(self._manifest.current.spec):
+            self._say(note)
+
+    def _tend(self) -> None:
+        for name, crash in self._machine.tend(self._manifest.current):
+            if not self._was_ready and crash.streak >= START_ATTEMPTS:
+                raise SwarmError(f"{name} failed to start {crash.streak} times; it {crash.cause}")
+            self._say(f"Restarting {name}, which {crash.cause}")
+
+    async def _reconcile(self, http: aiohttp.ClientSession) -> None:
+        manifest, pods = self._manifest.current, self._machine.pods
+        reports, gateway_ready = await asyncio.gather(
+            polling.poll_reports(http, self._machine.probes, pods),
+            _answers(http, f"http://{HOST}:{self._machine.gateway_mesh.probe_port}/readyz"),
+        )
+        observation = Observation(
+            name=manifest.metadata.name,
+            spec=manifest.spec,
+            generation=self._manifest.generation,
+            pods=pods,
+            reports=reports,
+            gateway_ready=gateway_ready,
+            url=self.url,
+        )
+        outcome = reconcile(observation, self._memory, time.time())
+        if not self._was_ready and (reason := progress.reason_to_give_up(outcome.status, self._patient)):
+            raise SwarmError(reason)
+        for step in outcome.steps:
+            if isinstance(step, Event):
+                self._say(f"Warning: {step.message}" if step.warning else step.message)
+            else:
+                self._machine.take(step, manifest.spec)
+        for line in progress.changes(self._status, outcome.status):
+            self._say(line)
+        self._memory, self._status = outcome.memory, outcome.status
+
+
+async def _answers(http: aiohttp.ClientSession, url: str) -> bool:
+    try:
+        async with http.get(url) as response:
+            return response.status == 200
+    except (aiohttp.ClientError, TimeoutError):
+        return False

@@ -25,7 +25,8 @@ class _Clock:
 
 def generate_batch(model: Any, prompts: Sequence[Prompt], tokens: int) -> Arrivals:
     clock = _Clock()
-    output = model.generate(torch.tensor(prompts), max_new_tokens=tokens, do_sample=False, streamer=clock)
+    ids = torch.tensor(prompts, device=model.device)
+    output = model.generate(ids, max_new_tokens=tokens, do_sample=False, streamer=clock)
     if output.shape[1] != len(prompts[0]) + tokens:
         raise RuntimeError("the model stopped at an end token")
     return clock.times[1:]

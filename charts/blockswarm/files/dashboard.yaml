@@ -1,0 +1,50 @@
+# A Grafana dashboard. The chart turns it into JSON.
+uid: blockswarm
+title: blockswarm
+schemaVersion: 39
+refresh: 30s
+time: {from: now-1h, to: now}
+templating:
+  list:
+    - {name: source, type: datasource, query: prometheus}
+    - name: namespace
+      type: query
+      datasource: &source {type: prometheus, uid: $source}
+      query: label_values(blockswarm_swarm_ready, namespace)
+      refresh: 2
+    - name: swarm
+      type: query
+      datasource: *source
+      query: label_values(blockswarm_swarm_ready{namespace="$namespace"}, swarm)
+      refresh: 2
+panels:
+  - &panel
+    title: Tokens a second
+    type: timeseries
+    datasource: *source
+    gridPos: {x: 0, "y": 0, w: 8, h: 8}
+    targets:
+      - {refId: A, legendFormat: served, expr: 'blockswarm_swarm_tokens_per_second{namespace="$namespace", swarm="$swarm"}'}
+      - {refId: B, legendFormat: capacity, expr: 'blockswarm_swarm_capacity_tokens_per_second{namespace="$namespace", swarm="$swarm"}'}
+  - <<: *panel
+    title: Waiting calls
+    gridPos: {x: 8, "y": 0, w: 8, h: 8}
+    targets:
+      - {refId: A, legendFormat: calls, expr: 'blockswarm_swarm_queued_calls{namespace="$namespace", swarm="$swarm"}'}
+  - <<: *panel
+    title: KV cache in use on the fullest server
+    gridPos: {x: 16, "y": 0, w: 8, h: 8}
+    fieldConfig: {defaults: {unit: percentunit, min: 0, max: 1}}
+    targets:
+      - {refId: A, legendFormat: in use, expr: 'blockswarm_swarm_cache_use_ratio{namespace="$namespace", swarm="$swarm"}'}
+  - <<: *panel
+    title: Coverage
+    gridPos: {x: 0, "y": 8, w: 12, h: 8}
+    targets:
+      - {refId: A, legendFormat: servers, expr: 'blockswarm_swarm_servers{namespace="$namespace", swarm="$swarm"}'}
+      - {refId: B, legendFormat: copies, expr: 'blockswarm_swarm_copies{namespace="$namespace", swarm="$swarm"}'}
+  - <<: *panel
+    title: Moves and faults in 5 minutes
+    gridPos: {x: 12, "y": 8, w: 12, h: 8}
+    targets:
+      - {refId: A, legendFormat: "{{reason}}", expr: 'increase(blockswarm_swarm_events_total{namespace="$namespace", swarm="$swarm"}[5m])'}

@@ -1,0 +1,62 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "blockswarm.metadata" . | nindent 2 }}
+spec:
+  # A swarm has one writer, so two operators never overlap. Traffic does not pass through it.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels:
+      {{- include "blockswarm.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "blockswarm.selector" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "blockswarm.name" . }}
+      {{- include "blockswarm.pod" . | nindent 6 }}
+      containers:
+        - name: operator
+          {{- include "blockswarm.container" . | nindent 10 }}
+          args:
+            - operator
+            - --server-image={{ .Values.server.image.repository }}:{{ .Values.server.image.tag | default .Chart.AppVersion }}
+            {{- if .Values.server.rollOut }}
+            - --roll-servers
+            {{- end }}
+            - --host=0.0.0.0
+            - --own-namespace={{ .Release.Namespace }}
+            {{- if .Values.rbac.namespaced }}
+            - --namespace={{ .Release.Namespace }}
+            {{- end }}
+            {{- if not (include "blockswarm.readsNodes" .) }}
+            - --no-nodes
+            {{- end }}
+            {{- with .Values.monitoring.namespace }}
+            - --metrics-namespace={{ . }}
+            {{- end }}
+          env:
+            {{- toYaml .Values.operator.env | nindent 12 }}
+          ports:
+            - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 9000}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "blockswarm.metadata" . | nindent 2 }}
+spec:
+  selector:
+    {{- include "blockswarm.selector" . | nindent 4 }}
+  ports:
+    - {name: health, port: 8080}
+    - {name: metrics, port: 9000}

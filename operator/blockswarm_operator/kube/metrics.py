@@ -1,0 +1,69 @@
+"""The operator's Prometheus metrics: each swarm as its worker last saw it."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from blockswarm_operator.control import Report
+from blockswarm_operator.kube.naming import Owner
+from blockswarm_operator.status import ConditionType, Status
+from blockswarm_operator.steps import Event
+
+_LABELS = ["namespace", "swarm"]
+
+
+def _is_ready(status: Status) -> bool:
+    ready = status.condition(ConditionType.READY)
+    return ready is not None and ready.status == "True"
+
+
+def _cache_use(reports: list[Report]) -> float:
+    loads = [report.load for report in reports if report.load.cache_tokens]
+    return max((1 - load.free_tokens / load.cache_tokens for load in loads), default=0)
+
+
+_GAUGES: dict[str, tuple[str, Callable[[Status, list[Report]], float]]] = {
+    "ready": ("1 if the Ready condition holds.", lambda status, _: _is_ready(status)),
+    "copies": ("The fewest servers that serve any one block.", lambda status, _: status.copies),
+    "servers": ("Server pods, of all pools.", lambda status, _: len(status.servers)),
+    "capacity_tokens_per_second": ("What the placement can carry.", lambda status, _: status.capacity),
+    "tokens_per_second": (
+        "Tokens that pass through the model.",
+        lambda _, reports: sum(report.load.tokens_per_second for report in reports),
+    ),
+    "queued_calls": ("Calls that wait at servers.", lambda _, reports: sum(report.load.queued for report in reports)),
+    "cache_use_ratio": ("The share in use of the fullest server's KV cache.", lambda _, reports: _cache_use(reports)),
+}
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self.statuses: dict[Owner, Status] = {}
+        self.reports: dict[Owner, list[Report]] = {}
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.failed_rounds = Counter(
+            "blockswarm_operator_failed_rounds", "Rounds that ended in an error.", registry=self.registry
+        )
+        self._events = Counter(
+            "blockswarm_swarm_events", "Events, moves among them.", [*_LABELS, "reason"], registry=self.registry
+        )
+
+    def count(self, owner: Owner, event: Event) -> None:
+        self._events.labels(owner.namespace, owner.name, event.reason).inc()
+
+    def drop(self, owner: Owner) -> None:
+        self.statuses.pop(owner, None)
+        self.reports.pop(owner, None)
+        self._events.remove_by_labels({"namespace": owner.namespace, "swarm": owner.name})
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        statuses = self.statuses.copy()  # this runs on the exporter's thread
+        for name, (description, value) in _GAUGES.items():
+            family = GaugeMetricFamily(f"blockswarm_swarm_{name}", description, labels=_LABELS)
+            for owner, status in statuses.items():
+                family.add_metric([owner.namespace, owner.name], float(value(status, self.reports.get(owner, []))))
+            yield family

@@ -1,0 +1,144 @@
+"""Builds the pods of servers and gateways.
+
+Before the user's template, each meets the `restricted` Pod Security Standard, has a read-only root and holds no API
+credentials. A server's assignment is an annotation, which the kubelet projects into a file.
+"""
+
+import msgspec
+
+from blockswarm_operator.control import HOST_VARIABLE, NAME_VARIABLE, SETTINGS_VARIABLE, MeshSettings
+from blockswarm_operator.kube.naming import (
+    ASSIGNMENT_ANNOTATION,
+    CLIENT_PORT,
+    DHT_PORT,
+    MESH_PORT,
+    POOL_LABEL,
+    PROBE_PORT,
+    REVISION_LABEL,
+    Object,
+    Owner,
+)
+from blockswarm_operator.kube.templates import merge
+from blockswarm_operator.settings import gateway_settings, server_settings
+from blockswarm_operator.spec import Spec
+from blockswarm_operator.steps import CreatePod
+
+GPU = "nvidia.com/gpu"
+
+_FILES = "/etc/blockswarm"
+_CACHE = "/cache"
+_CACHE_FOLDERS = {
+    "HF_HOME": "huggingface",
+    "XDG_CACHE_HOME": "xdg",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "NUMBA_CACHE_DIR": "numba",
+}
+_GROUP_ID = 10001  # the image's
+
+
+def server_pod(owner: Owner, spec: Spec, step: CreatePod, image: str) -> Object:
+    pool = spec.pools[step.pool]
+    settings = server_settings(spec, step.pool, mesh=_mesh(owner), assignment_file=f"{_FILES}/assignment")
+    annotation = {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}
+    assignment = {"downwardAPI": {"items": [{"path": "assignment", "fieldRef": annotation}]}}
+    pod = _pod(owner, "server", image, settings, assignment, grace_seconds=30)
+    container = pod["containers"][0]
+
+    storage = {"persistentVolumeClaim": {"claimName": spec.cache.claim_name}} if spec.cache else {"emptyDir": {}}
+    pod["volumes"].append({"name": "cache", **storage})
+    container["volumeMounts"].append({"name": "cache", "mountPath": _CACHE})
+    container["env"] += [{"name": name, "value": f"{_CACHE}/{folder}"} for name, folder in _CACHE_FOLDERS.items()]
+    if token := spec.model.token_secret_ref:
+        container["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.model_dump()}})
+    if pool.device == "cuda":
+        container["resources"] = {"limits": {GPU: "1"}}
+        pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+
+    labels = owner.labels("server") | {POOL_LABEL: step.pool, REVISION_LABEL: step.revision}
+    template = _templated(pod, pool.template, labels)
+    return {"apiVersion": "v1", "kind": "Pod", **merge({"metadata": owner.metadata(step.name)}, template)}
+
+
+def gateway_template(owner: Owner, spec: Spec, image: str) -> Object:
+    settings = gateway_settings(
+        owner.name, spec, mesh=_mesh(owner), token_file=f"{_FILES}/token", host="0.0.0.0", port=CLIENT_PORT
+    )
+    pod = _pod(owner, "gateway", image, settings, _secret_file(owner.access_secret, "token"), grace_seconds=60)
+    container = pod["containers"][0]
+    container["ports"].append({"name": "http", "containerPort": CLIENT_PORT})
+    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}  # until the Service sends it no new connections
+    return _templated(pod, spec.gateway.template, owner.labels("gateway"))
+
+
+def _mesh(owner: Owner) -> MeshSettings:
+    return MeshSettings(
+        key_file=f"{_FILES}/key",
+        seeds=(f"{owner.mesh_service}.{owner.namespace}.svc:{MESH_PORT}",),
+        port=MESH_PORT,
+        dht_port=DHT_PORT,
+        probe_port=PROBE_PORT,
+    )
+
+
+def _secret_file(secret: str, key: str) -> Object:
+    return {"secret": {"name": secret, "items": [{"key": key, "path": key}]}}
+
+
+def _pod(owner: Owner, command: str, image: str, settings: msgspec.Struct, file: Object, grace_seconds: int) -> Object:
+    files = {"defaultMode": 0o440, "sources": [_secret_file(owner.key_secret, "key"), file]}
+    return {
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": grace_seconds,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "fsGroup": _GROUP_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "volumes": [{"name": "blockswarm", "projected": files}, {"name": "tmp", "emptyDir": {}}],
+        "containers": [_container(command, image, settings)],
+    }
+
+
+def _container(command: str, image: str, settings: msgspec.Struct) -> Object:
+    return {
+        "name": command,
+        "image": image,
+        "args": [command],
+        "env": [
+            # The kubelet would expand $(NAME) in a manifest's text, and turns $$ back into $.
+            {"name": SETTINGS_VARIABLE, "value": msgspec.json.encode(settings).decode().replace("$", "$$")},
+            {"name": NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+            {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
+        ],
+        "ports": [
+            {"name": "mesh", "containerPort": MESH_PORT},
+            {"name": "dht", "containerPort": DHT_PORT},
+            {"name": "metrics", "containerPort": PROBE_PORT},
+        ],
+        "volumeMounts": [
+            {"name": "blockswarm", "mountPath": _FILES, "readOnly": True},
+            {"name": "tmp", "mountPath": "/tmp"},
+        ],
+        "startupProbe": _probe("/healthz", period=2, failures=300),
+        "livenessProbe": _probe("/healthz", period=10, failures=6),
+        "readinessProbe": _probe("/readyz", period=2, failures=5),
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _probe(path: str, period: int, failures: int) -> Object:
+    request = {"path": path, "port": PROBE_PORT}
+    return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+
+
+def _templated(pod: Object, template: Object, labels: dict[str, str]) -> Object:
+    """The operator's own labels win, since it finds its pods by them."""
+    return merge(merge({"spec": pod}, template), {"metadata": {"labels": labels}})

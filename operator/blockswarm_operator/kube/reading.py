@@ -1,0 +1,85 @@
+"""Reads Kubernetes objects in the reconciler's terms."""
+
+from collections.abc import Container
+
+import msgspec
+
+from blockswarm_operator.control import Assignment
+from blockswarm_operator.kube.naming import ASSIGNMENT_ANNOTATION, POOL_LABEL, PROTECTED_LABEL, REVISION_LABEL, Object
+from blockswarm_operator.observation import Pod, Trouble
+from blockswarm_operator.status import Reason
+
+_PULL_FAULTS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_START_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+_DRAIN_TAINTS = {"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"}  # how autoscalers cordon
+
+
+def is_cordoned(node: Object) -> bool:
+    spec = node.get("spec", {})
+    return spec.get("unschedulable", False) or any(taint["key"] in _DRAIN_TAINTS for taint in spec.get("taints", []))
+
+
+def is_deleted(body: Object) -> bool:
+    return "deletionTimestamp" in body["metadata"]
+
+
+def is_ready(pod: Object) -> bool:
+    return _condition(pod, "Ready").get("status") == "True" and not is_deleted(pod)
+
+
+def read_server(pod: Object, cordoned_nodes: Container[str]) -> Pod:
+    metadata, labels = pod["metadata"], pod["metadata"]["labels"]
+    return Pod(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        pool=labels.get(POOL_LABEL, ""),
+        revision=labels.get(REVISION_LABEL, ""),
+        assignment=_assignment(metadata.get("annotations", {}).get(ASSIGNMENT_ANNOTATION, "{}")),
+        protected=PROTECTED_LABEL in labels,
+        ready=is_ready(pod),
+        terminating=is_deleted(pod),
+        exited=pod["status"].get("phase") in ("Succeeded", "Failed"),
+        cordoned=pod["spec"].get("nodeName") in cordoned_nodes,
+        trouble=pod_trouble(pod),
+    )
+
+
+def pod_trouble(pod: Object) -> Trouble | None:
+    if (scheduled := _condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+        return Trouble(Reason.UNSCHEDULABLE, scheduled.get("message", ""))
+    status = pod["status"]
+    for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        if waiting.get("reason") in _PULL_FAULTS:  # its own message alternates with the back-off's
+            return Trouble(Reason.IMAGE_PULL_FAILED, f"cannot pull the image {container['image']}")
+        if waiting.get("reason") in _START_FAULTS:
+            return Trouble(Reason.CONTAINER_FAILED, waiting.get("message", waiting["reason"]))
+        ended = (container.get("lastState", {}) if waiting else state).get("terminated")
+        if ended and ended["exitCode"] and not is_deleted(pod):
+            return _crash(container["name"], ended)
+    return None
+
+
+def deployment_trouble(deployment: Object) -> Trouble | None:
+    failure = _condition(deployment, "ReplicaFailure")
+    return Trouble(Reason.POD_REFUSED, failure.get("message", "")) if failure.get("status") == "True" else None
+
+
+def _crash(container: str, ended: Object) -> Trouble:
+    if ended.get("reason") == "OOMKilled":
+        return Trouble(Reason.INSUFFICIENT_MEMORY, f"container {container} was killed for lack of memory")
+    last_line = ended.get("message", "").strip().rpartition("\n")[2]
+    message = f"container {container} exited with code {ended['exitCode']}"
+    return Trouble(Reason.CONTAINER_FAILED, f"{message}: {last_line}" if last_line else message)
+
+
+def _assignment(text: str) -> Assignment:
+    try:
+        return msgspec.json.decode(text, type=Assignment)
+    except msgspec.DecodeError:  # edited by hand; the reconciler writes a good one
+        return Assignment()
+
+
+def _condition(body: Object, kind: str) -> Object:
+    return next((each for each in body.get("status", {}).get("conditions", []) if each["type"] == kind), {})

@@ -1,0 +1,60 @@
+"""A swarm and its pods, read straight from the API server at one moment."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from functools import cached_property
+
+from blockswarm_operator.kube.api import Api
+from blockswarm_operator.kube.naming import COMPONENT_LABEL, SWARM_LABEL, Object, Owner
+from blockswarm_operator.kube.reading import deployment_trouble, is_deleted, is_ready, pod_trouble, read_server
+from blockswarm_operator.observation import Pod, Trouble
+from blockswarm_operator.spec import KIND, Spec
+from blockswarm_operator.status import Status
+
+
+@dataclass(frozen=True)
+class View:
+    swarm: Object
+    servers: list[Object]
+    gateways: list[Object]
+    gateway_trouble: Trouble | None
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec.model_validate(self.swarm["spec"])
+
+    @cached_property
+    def status(self) -> Status:
+        return Status.model_validate(self.swarm.get("status", {}))
+
+    @property
+    def generation(self) -> int:
+        return self.swarm["metadata"]["generation"]
+
+    @property
+    def gateway_ready(self) -> bool:
+        return any(map(is_ready, self.gateways))
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return {pod["metadata"]["uid"]: pod["status"]["podIP"] for pod in self.servers if "podIP" in pod["status"]}
+
+    def read_servers(self, cordoned_nodes: Container[str]) -> list[Pod]:
+        return [read_server(pod, cordoned_nodes) for pod in self.servers]
+
+
+async def take_view(api: Api, owner: Owner) -> View | None:
+    """None when the swarm is deleted, or on its way out."""
+    pods = await api.list("Pod", owner.namespace, f"{SWARM_LABEL}={owner.name}")
+    # Read after its pods, so that pods which went with the swarm are not created again.
+    swarm = await api.get(KIND, owner.namespace, owner.name)
+    if swarm is None or Owner.of(swarm) != owner or is_deleted(swarm):
+        return None
+    gateways = [pod for pod in pods if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "gateway"]
+    trouble = None
+    for pod in gateways:
+        if found := pod_trouble(pod):
+            trouble = Trouble(found.reason, f"{pod['metadata']['name']}: {found.message}")
+    if not gateways and (deployment := await api.get("Deployment", owner.namespace, owner.gateways)):
+        trouble = deployment_trouble(deployment)
+    return View(swarm, [pod for pod in pods if owner.owns(pod)], gateways, trouble)

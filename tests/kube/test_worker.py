@@ -1,0 +1,148 @@
+"""What a worker asks of the API, round by round. A stand-in makes the timing exact; tests/cluster has the real API."""
+
+import asyncio
+import copy
+from collections import Counter
+from uuid import uuid4
+
+import pytest
+
+from blockswarm.protocol import ModelInfo
+from blockswarm_operator.control import Report, Room, Speed
+from blockswarm_operator.kube import worker as module
+from blockswarm_operator.kube.api import Unavailable
+from blockswarm_operator.kube.dependents import Installation
+from blockswarm_operator.kube.metrics import Metrics
+from blockswarm_operator.kube.templates import merge
+from blockswarm_operator.kube.worker import Context, Worker
+
+READY = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": "True"}]}
+MODEL = ModelInfo("org/model", "c0ffee", "float32", "none", blocks=6, hidden_size=8, vocab_size=8, max_context=8)
+
+
+class World:
+    """An API server whose pods run at once, and serve whatever they are assigned."""
+
+    def __init__(self):
+        metadata = {"namespace": "team", "name": "smol", "uid": "1", "generation": 1}
+        self.swarm = {"metadata": metadata, "spec": {"model": {"name": "org/model"}, "servers": {"replicas": 2}}}
+        self.objects = {("ModelSwarm", "smol"): self.swarm}
+        self.requests = Counter()
+        self.rounds = 0
+        self.down = False
+
+    def names(self, kind):
+        return sorted(name for each, name in self.objects if each == kind)
+
+    def note(self, verb):
+        self.requests[verb] += 1
+        if self.down:
+            raise Unavailable("no answer")
+
+    async def get(self, kind, namespace, name):
+        self.note("read")
+        return copy.deepcopy(self.objects.get((kind, name)))
+
+    async def list(self, kind, namespace, selector):
+        self.note("read")
+        gateway = {"metadata": {"labels": {"app.kubernetes.io/component": "gateway"}}, "status": READY}
+        return [gateway, *(self.objects[kind, name] for name in self.names(kind))]
+
+    async def create(self, body):
+        self.note("write")
+        name = body["metadata"].get("name", uuid4().hex)
+        self.objects[body["kind"], name] = merge(body, {"metadata": {"uid": uuid4().hex}, "status": READY})
+
+    apply = create
+
+    async def patch_pod(self, namespace, name, uid, metadata):
+        self.note("write")
+        self.objects["Pod", name] = merge(self.objects["Pod", name], {"metadata": metadata})
+
+    async def replace_status(self, swarm, status):
+        self.note("write")
+        self.swarm["status"] = status
+
+    async def poll_reports(self, session, addresses, pods):
+        self.rounds += 1
+        return {pod.uid: self.report(pod) for pod in pods}
+
+    def report(self, pod):
+        spans = dict.fromkeys(("assigned", "held", "serving"), pod.assignment.span)
+        known = {"model": MODEL, "dtypes": ("float32",), "room": Room(3, 3, 3, 3), "speed": Speed(600, 0.001, 0)}
+        return Report(name=pod.name, incarnation=pod.uid, pid=1, state="serving", **known, **spans)
+
+    async def until(self, condition):
+        async with asyncio.timeout(60):
+            while not condition():  # noqa: ASYNC110
+                await asyncio.sleep(0.001)
+
+    async def play(self, rounds):
+        """Returns the requests that so many rounds made."""
+        self.requests.clear()
+        end = self.rounds + rounds
+        await self.until(lambda: self.rounds >= end)
+        return self.requests
+
+
+@pytest.fixture
+async def world(monkeypatch):
+    world = World()
+    for pause in "SHORTEST_PAUSE", "BUSY_PAUSE", "QUIET_PAUSE":
+        monkeypatch.setattr(module, pause, 0)
+    monkeypatch.setattr(module, "poll_reports", world.poll_reports)
+    context = Context(world, None, Installation(server_image="image:1", own_namespace="system"), set(), Metrics())
+    world.worker = Worker(context, world.swarm)
+    world.task = asyncio.create_task(world.worker.run())
+    await world.play(20)
+    assert world.swarm["status"]["coverage"] == "6/6"
+    yield world
+    world.task.cancel()
+
+
+async def test_fifty_idle_rounds_make_no_request(world):
+    assert await world.play(50) == {}
+
+
+async def test_a_wake_with_nothing_to_do_only_reads(world):
+    world.worker.wake()
+    assert set(await world.play(5)) == {"read"}
+
+
+async def test_the_budget_counts_the_pods_that_cover_the_model(world):
+    assert world.objects["PodDisruptionBudget", "smol-server"]["spec"]["minAvailable"] == 2
+
+
+async def test_an_edit_and_deletions_that_no_watch_told_of_are_found_in_time(world, monkeypatch):
+    world.swarm["spec"]["servers"]["replicas"] = 3
+    del world.objects["Service", "smol"], world.objects["Secret", "smol-access"]
+    monkeypatch.setattr(module, "monotonic", lambda now=module.monotonic: now() + module.RESYNC_SECONDS)
+    await world.play(5)
+    assert len(world.names("Pod")) == 3
+    assert {("Service", "smol"), ("Secret", "smol-access")} <= world.objects.keys()
+
+
+async def test_it_outlasts_an_outage_of_the_api(world):
+    world.down = True
+    del world.objects["Pod", "smol-server-0"]
+    world.worker.wake()
+    world.requests.clear()
+    await world.until(lambda: world.requests["read"] >= 3)
+    world.down = False
+    await world.play(20)
+    assert (len(world.names("Pod")), world.swarm["status"]["coverage"]) == (2, "6/6")
+
+
+async def test_pods_that_go_with_their_swarm_are_not_created_again(world):
+    world.objects.clear()
+    world.worker.wake()
+    await world.task
+    assert not world.objects
+
+
+async def test_an_invalid_spec_is_named_and_leaves_the_pods_alone(world):
+    world.swarm["spec"]["servers"] = {"replicaz": 0}
+    world.worker.wake()
+    await world.until(lambda: world.swarm["status"]["conditions"][0]["reason"] == "InvalidSpec")
+    assert "replicaz" in world.swarm["status"]["conditions"][0]["message"]
+    assert len(world.names("Pod")) == 2

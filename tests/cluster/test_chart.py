@@ -1,0 +1,49 @@
+"""The chart's values, by helm alone."""
+
+import json
+import re
+
+import pytest
+import yaml
+from prometheus_client import generate_latest
+
+from blockswarm_operator.kube.metrics import Metrics
+from tests.cluster.cluster import CommandFailed
+from tests.cluster.stage import CHART
+
+pytestmark = pytest.mark.cluster
+
+MONITORED = "monitoring.namespace=watch,monitoring.podMonitor=true,monitoring.dashboard=true,monitoring.labels.a=b"
+
+
+def render(cluster, values):
+    return {
+        each["kind"]: each for each in yaml.safe_load_all(cluster.helm("template", CHART, f"--set={values}")) if each
+    }
+
+
+@pytest.mark.parametrize("values", ["rbac.namespaced=false", "rbac.namespaced=true,rbac.readNodes=true", MONITORED])
+def test_it_passes_lint(cluster, values):
+    assert "0 chart(s) failed" in cluster.helm("lint", "--strict", CHART, f"--set={values}")
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"), [("rbac.namespace=true", "namespace"), ("monitoring.podMonitor=true", "monitoring.namespace")]
+)
+def test_faulty_values_are_refused_with_the_cause(cluster, values, cause):
+    with pytest.raises(CommandFailed, match=rf"\nError.*{cause}|\n- at .*{cause}"):
+        render(cluster, values)
+
+
+def test_a_namespaced_release_has_nothing_cluster_wide(cluster):
+    rendered = render(cluster, "rbac.namespaced=true,crd.install=false")
+    assert all("namespace" in each["metadata"] for each in rendered.values())
+
+
+def test_the_dashboard_asks_only_for_metrics_that_exist(cluster):
+    rendered = render(cluster, MONITORED)
+    assert rendered["PodMonitor"]["metadata"]["labels"]["a"] == "b"
+    panels = json.loads(rendered["ConfigMap"]["data"]["blockswarm.json"])["panels"]
+    asked = {name for panel in panels for name in re.findall(r"blockswarm_\w+", json.dumps(panel["targets"]))}
+    assert asked
+    assert asked <= set(re.findall(r"# TYPE (\w+)", generate_latest(Metrics().registry).decode()))

@@ -1,0 +1,170 @@
+"""The CRD, the chart and the operator's own conduct, under the chart's namespaced Role. No model is loaded."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from blockswarm_operator.manifest import read_manifest
+from blockswarm_operator.spec import Spec
+from tests.cluster.cluster import ROOT, CommandFailed, wait_for
+from tests.cluster.stage import CHART, CRD, OPERATOR, installed
+
+pytestmark = pytest.mark.cluster
+
+VALUES = {"rbac": {"namespaced": True}}
+HEADER = "apiVersion: blockswarm.io/v1alpha1\nkind: ModelSwarm\nmetadata: {name: typed}\n"
+
+
+@pytest.fixture(scope="module")
+def stage(cluster, images):
+    with installed(cluster, images, **VALUES) as stage:
+        yield stage
+
+
+def inert(stage, name, pod=None, container=None, **spec):
+    """A swarm whose containers print their settings and sleep."""
+    command = ["sh", "-c", "printenv BLOCKSWARM_SETTINGS; exec sleep 600"]
+    servers, gateway = stage.template("server", command=command), stage.template("gateway", command=command)
+    servers["spec"]["containers"][0] |= container or {}
+    servers["spec"] |= pod or {}
+    for template in servers, gateway:
+        template["spec"]["terminationGracePeriodSeconds"] = 0
+    pools = {"servers": {"device": "cpu", "template": servers}, "gateway": {"replicas": 1, "template": gateway}}
+    return stage.manifest(name, {"model": {"name": "org/model"}} | pools | spec)
+
+
+@pytest.fixture
+def start(stage):
+    yield lambda *arguments, **options: stage.apply(inert(stage, *arguments, **options))
+    stage.kubectl("delete", "modelswarms", "--all")
+
+
+def dry_run(stage, text):
+    return json.loads(stage.kubectl("apply", "--dry-run=server", "--output=json", "-f-", input=text))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_an_example_means_the_same_to_the_api_server_and_to_blockswarm_up(stage, path):
+    swarm = next(each for each in yaml.safe_load_all(path.read_text()) if each["kind"] == "ModelSwarm")
+    assert Spec.model_validate(dry_run(stage, json.dumps(swarm))["spec"]) == read_manifest(path).spec
+
+
+def test_a_manifest_as_people_save_it_is_accepted(stage):
+    text = "\ufeff---\n" + HEADER + "spec:\n  model: {name: gpt2}\n  cache:\n  quantization: {type: NF4}\n---\n"
+    spec = Spec.model_validate(dry_run(stage, text.replace("\n", "\r\n"))["spec"])
+    assert (spec.quantization.type, spec.cache) == ("nf4", None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ("servers: {replica: 2}", "spec.servers.replica"),
+        ("servers: {replicas: -1}", "spec.servers.replicas"),
+        ("servers: {template: {containers: []}}", "spec.servers.template.containers"),
+        ("quantization: {type: int3}", "spec.quantization.type"),
+        ("adapters: [{name: a, source: x/y}, {name: a, source: x/z}]", "Duplicate"),
+        ("extraPools: [{name: gateway}]", "already taken"),
+    ],
+)
+def test_a_faulty_spec_is_refused_with_the_cause(stage, fields, cause):
+    with pytest.raises(CommandFailed, match=cause):
+        dry_run(stage, HEADER + f"spec: {{model: {{name: gpt2}}, {fields}}}")
+
+
+@pytest.mark.parametrize("name", ["1st", "a.b", "a" * 41])
+def test_a_name_that_no_service_could_take_is_refused(stage, name):
+    with pytest.raises(CommandFailed, match="lower-case letters"):
+        dry_run(stage, HEADER.replace("typed", name) + "spec: {model: {name: gpt2}}")
+
+
+def test_the_role_grants_no_more_than_is_needed(stage):
+    account = f"--as=system:serviceaccount:{stage.namespace}:blockswarm-operator"
+    assert stage.kubectl("auth", "can-i", account, "create", "pods").strip() == "yes"
+    for request in "list secrets", "list nodes", "patch modelswarms", "create pods --namespace=default":
+        with pytest.raises(CommandFailed, match=r"\nno"):
+            stage.kubectl("auth", "can-i", account, *request.split())
+
+
+def test_the_status_says_why_pods_do_not_run(stage, start):
+    faults = {
+        "nowhere": ({"pod": {"nodeSelector": {"gpu": "none"}}}, "Unschedulable", "selector"),
+        "absent": ({"container": {"image": "localhost/no:1", "imagePullPolicy": "Never"}}, "ImagePullFailed", "no:1"),
+        "crash": ({"container": {"command": ["sh", "-c", "echo no luck; exit 3"]}}, "ContainerFailed", "no luck"),
+        "misspelt": ({"pod": {"nodeSelecter": {}}}, "PodRefused", "nodeSelecter"),
+        "privileged": ({"pod": {"hostNetwork": True}}, "PodRefused", "restricted"),
+        "front": ({"gateway": {"template": {"spec": {"nodeSelecter": {}}}}}, "PodRefused", "nodeSelecter"),
+    }
+    for name, (options, _, _) in faults.items():
+        start(name, **options)
+    for name, (_, reason, cause) in faults.items():
+        assert cause in stage.wait_for_reason(name, reason)
+        assert stage.conditions(name)["Ready"]["status"] == "False"
+
+
+def test_a_service_of_the_same_name_is_not_taken_over(stage, start):
+    stage.kubectl("create", "service", "clusterip", "shop", "--tcp=80")
+    before = stage.get("service/shop")
+    start("shop")
+    assert "Service shop" in stage.wait_for_reason("shop", "PodRefused")
+    assert stage.get("service/shop") == before
+    stage.kubectl("delete", "service/shop")
+    wait_for(lambda: stage.get("service/shop"))
+
+
+def test_manifest_text_reaches_a_server_unchanged(stage, start):
+    revision = '$(HF_HOME) $$ "é" `id`'
+    start("text", model={"name": "org/model", "revision": revision})
+    running = wait_for(
+        lambda: [name for name, pod in stage.pods("text").items() if pod["status"]["phase"] == "Running"]
+    )
+    assert json.loads(wait_for(lambda: stage.kubectl("logs", running[0])))["engine"]["revision"] == revision
+
+
+def test_a_token_that_the_user_brings_is_kept(stage, start):
+    stage.kubectl("create", "secret", "generic", "own-access", "--from-literal=token=chosen-by-the-user")
+    start("own")
+    wait_for(lambda: stage.get("secret/own-key"))
+    assert stage.token("own") == "chosen-by-the-user"
+
+
+def test_scaling_to_zero_and_back_follows_the_scale_subresource(stage, start):
+    start("idle")
+    for replicas in 3, 0, 1:
+        stage.kubectl("scale", "modelswarm/idle", f"--replicas={replicas}")
+        wait_for(lambda: len(stage.pods("idle")) == stage.status("idle").get("replicas") == replicas)  # noqa: B023
+    scale = json.loads(stage.kubectl("get", "modelswarm/idle", "--subresource=scale", "--output=json"))
+    assert len(stage.list("pods", f"--selector={scale['status']['selector']}")) == 1
+
+
+def test_the_operator_exports_each_swarms_state(stage, start):
+    start("seen")
+    wait_for(lambda: stage.conditions("seen"))
+    metrics = stage.kubectl(
+        "get", f"--raw=/api/v1/namespaces/{stage.namespace}/services/blockswarm-operator:9000/proxy/metrics"
+    )
+    assert f'blockswarm_swarm_ready{{namespace="{stage.namespace}",swarm="seen"}} 0.0' in metrics
+    assert "Traceback" not in stage.kubectl("logs", OPERATOR)
+
+
+def test_an_upgrade_upgrades_the_crd(stage, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    file = chart / "files/modelswarms.yaml"
+    file.write_text(file.read_text().replace("The model to serve.", "Told anew."))
+    stage.install(VALUES, chart)
+    assert "Told anew." in json.dumps(stage.get(CRD)["spec"])
+
+
+def test_uninstalling_keeps_the_swarms_which_can_still_be_deleted_with_their_namespace(stage):
+    for name in "first", "second":
+        stage.apply(inert(stage, name))
+        wait_for(lambda: stage.pods(name))  # noqa: B023
+    stage.helm("uninstall", "blockswarm", "--wait")
+    wait_for(lambda: not stage.list("pods", "--selector=app.kubernetes.io/component=operator"))
+    assert stage.pods("first")
+
+    stage.kubectl("delete", "secret/first-access")
+    stage.kubectl("delete", "modelswarm/first", "--timeout=60s")
+    wait_for(lambda: not stage.leftovers("first"))
+    stage.kubectl("delete", "namespace", stage.namespace, "--timeout=5m")

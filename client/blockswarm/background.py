@@ -1,6 +1,7 @@
 """An event loop on a thread of its own, through which blocking code on any thread runs the client's coroutines."""
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError
@@ -16,12 +17,16 @@ class Background:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._closed = False
+        self._process = os.getpid()  # a fork has no copy of the thread
         self._gate = threading.RLock()  # nothing is handed to the loop once it has been told to end
         self._thread = threading.Thread(target=self._serve, name="blockswarm", daemon=True)
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Waits for the result. An interrupt, such as Ctrl-C, cancels the coroutine."""
+        if os.getpid() != self._process:
+            coroutine.close()
+            raise SwarmError("a Swarm cannot be used after a fork; make a new one in this process")
         with self._gate:
             if self._closed:
                 coroutine.close()
@@ -37,7 +42,7 @@ class Background:
     def call(self, function: Callable[..., object], *args: Any) -> None:
         """Has the loop call a function, without waiting. Safe in a finalizer; does nothing once closed."""
         with self._gate:
-            if not self._closed:
+            if not self._closed and os.getpid() == self._process:
                 self.loop.call_soon_threadsafe(function, *args)
 
     def iterate(self, items: AsyncGenerator[T, None]) -> Iterator[T]:
@@ -49,8 +54,7 @@ class Background:
             return []
 
         async def leave() -> None:
-            await asyncio.sleep(0)  # lets an interrupted `advance` unwind first
-            if not items.ag_running:
+            with suppress(RuntimeError):  # an interrupted `advance` is still unwinding it
                 await items.aclose()
 
         try:
@@ -62,7 +66,7 @@ class Background:
     def close(self, last: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Cancels whatever is running, awaits `last()` and ends the thread."""
         with self._gate:
-            if self._closed:
+            if self._closed or os.getpid() != self._process:
                 return
             self._closed = True
             asyncio.run_coroutine_threadsafe(self._end(last), self.loop)

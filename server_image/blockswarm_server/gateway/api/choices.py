@@ -91,7 +91,7 @@ class TextChoices(Choices):
         text, tokens = self._echoes[start.index]
         logprobs = None
         if self._logprobs:
-            tops = start.top or [None] * (len(tokens) - 1)
+            tops = start.top or [[] for _ in tokens[1:]]
             logprobs = self._table(start.index, tokens, [None, *(start.logprobs or ())], [None, *tops])
             logprobs["text_offset"] = [min(offset, len(text)) for offset in logprobs["text_offset"]]
             self._offsets[start.index] = len(text)

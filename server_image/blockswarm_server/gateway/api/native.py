@@ -62,8 +62,8 @@ class Native:
 
         async def produce(emit: Emit) -> None:
             target = await self._backend.target(body, bulk=True)
-            rows = iter(await target.vocabulary.encode([*body.contexts, *chain(*body.candidates)]))
-            contexts = list(islice(rows, len(body.contexts)))
+            contexts = await target.vocabulary.encode(body.contexts)
+            rows = iter(await target.vocabulary.encode(list(chain(*body.candidates))))
             candidates = [list(islice(rows, len(texts))) for texts in body.candidates]
             await Scoring(target, contexts, candidates).run(_announcing(target, emit))
 

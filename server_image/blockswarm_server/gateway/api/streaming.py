@@ -42,6 +42,7 @@ async def batches(produce: Producer[T]) -> AsyncGenerator[list[T], None]:
     """
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     items: list[T] = []
+    timer: asyncio.TimerHandle
 
     def emit(item: T) -> None:
         if not items:

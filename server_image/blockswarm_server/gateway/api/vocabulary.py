@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from blockswarm.errors import SwarmError
-from blockswarm.native import ChatMessage, Context
+from blockswarm.native import ChatMessage, Context, Text
 from blockswarm.protocol import ModelInfo
 
 INLINE_CHARACTERS = 512  # up to here, tokenizing is quicker than handing it to a thread
@@ -65,7 +65,7 @@ class Vocabulary:
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer and self._tokenizer.chat_template)
 
-    async def encode(self, contexts: Sequence[Context], special: bool = False) -> list[list[int]]:
+    async def encode(self, contexts: Sequence[Context | Text], special: bool = False) -> list[list[int]]:
         """The tokens of texts, of conversations that await the assistant, or of token ids, which are checked."""
         if sum(map(len, contexts)) + len(contexts) <= INLINE_CHARACTERS and not any(map(_is_chat, contexts)):
             return self._encode(contexts, special)
@@ -86,7 +86,7 @@ class Vocabulary:
             wrong = next(token for token in tokens if not 0 <= token < size)
             raise SwarmError(f"token id {wrong} is outside the model's vocabulary of {size}")
 
-    def _encode(self, contexts: Sequence[Context], special: bool) -> list[list[int]]:
+    def _encode(self, contexts: Sequence[Context | Text], special: bool) -> list[list[int]]:
         texts = list({context for context in contexts if isinstance(context, str)})
         for text in texts:
             self._admit(len(text))
@@ -142,7 +142,7 @@ class Vocabulary:
         return text.encode()
 
 
-def _is_chat(context: Context) -> bool:
+def _is_chat(context: Context | Text) -> bool:
     return bool(context) and all(isinstance(item, ChatMessage) for item in context)
 
 

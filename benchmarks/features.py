@@ -1,0 +1,223 @@
+"""Times each feature against going without it, on this machine's CPU in bf16, and prints medians and ratios.
+
+The two sides of a row take turns, so a drift of the machine touches them alike.
+"""
+
+import math
+import random
+import time
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from benchmarks.library import generate_batch
+from benchmarks.load import Endpoint
+from benchmarks.model import DEFAULT, Model
+from benchmarks.processes import unwind_on_sigterm
+from benchmarks.swarm import Spec, cpu_spec, running_swarm
+from benchmarks.workloads import NEW_TOKENS, SHORT_PROMPT, Arrivals
+from blockswarm import AutoDistributedModelForCausalLM, Swarm
+
+PREFIX = 1024
+CONTEXTS, CONTEXT_TOKENS, CANDIDATES, CANDIDATE_TOKENS = 8, 256, 32, 4
+STREAMS, ADAPTERS, RANK = 16, 8, 16
+PASSAGE = (
+    "The harbour master opened the office at six, before the first boats were back. She checked the tide table, "
+    "wrote the night's arrivals in the register and telephoned the pilot about a freighter that was due at noon. "
+    "By eight the quay smelled of diesel and fish, and three skippers were waiting to argue about their berths. "
+    "She heard each of them out, moved nobody, and walked down to look at the crack in the old sea wall."
+)
+REWRITE = f"Repeat this passage word for word, but change 'freighter' to 'ferry'.\n\n{PASSAGE}"
+FRESH = "Write a long story about a girl who finds a map in her grandmother's attic."
+
+
+class Row(NamedTuple):
+    """Both sides return the seconds that the same work took."""
+
+    name: str
+    feature: Callable[[], float]
+    baseline: Callable[[], float]
+    tokens: int = 0  # with these, the row is shown as a rate
+
+
+def halves(model: Model, **fields: object) -> Spec:
+    return cpu_spec(model.name, 2, math.ceil(model.blocks / 2), dtype="bfloat16", **fields)
+
+
+def timed(work: Callable[[], object]) -> float:
+    start = time.monotonic()
+    work()
+    return time.monotonic() - start
+
+
+def decoding(arrivals: Arrivals) -> float:
+    return arrivals[NEW_TOKENS - 1] - arrivals[0]
+
+
+def prefix(model: Model) -> Iterator[Row]:
+    def first_token(prompt: list[int]) -> float:
+        start = time.monotonic()
+        return swarm.endpoint.complete(prompt, 1).times[0] - start
+
+    def new() -> list[int]:
+        return random.sample(model.story, PREFIX)
+
+    with running_swarm(halves(model, engine={"speculation": False})) as swarm:
+        known = new()
+        name = f"First token after {PREFIX:,}: a repeated prefix, a new one"
+        yield Row(name, lambda: first_token(known), lambda: first_token(new()))
+
+
+def library(model: Model) -> Iterator[Row]:
+    [prompt] = model.prompts(1, SHORT_PROMPT)
+    with running_swarm(halves(model)) as running, connect(running.endpoint) as swarm:
+        remote = AutoDistributedModelForCausalLM.from_pretrained(model.name, swarm=swarm)
+        remote.generation_config.eos_token_id = None
+
+        def http() -> float:
+            return decoding(running.endpoint.complete(prompt, NEW_TOKENS).times)
+
+        def generate() -> float:
+            return decoding(generate_batch(remote, [prompt], NEW_TOKENS))
+
+        yield Row("One stream: model.generate, HTTP", generate, http, NEW_TOKENS - 1)
+
+
+def scoring_call(model: Model) -> tuple[list[list[int]], list[list[list[int]]]]:
+    rng = random.Random(0)
+    contexts = [rng.sample(model.story, CONTEXT_TOKENS) for _ in range(CONTEXTS)]
+    return contexts, [[rng.sample(model.story, CANDIDATE_TOKENS) for _ in range(CANDIDATES)] for _ in contexts]
+
+
+def scoring(model: Model) -> Iterator[Row]:
+    contexts, candidates = scoring_call(model)
+    stock = AutoModelForCausalLM.from_pretrained(model.name, dtype="bfloat16")
+
+    @torch.inference_mode()
+    def joined() -> None:
+        """A batch for each context, and the head only where it is needed."""
+        for context, rest in zip(contexts, candidates, strict=True):
+            ids = torch.tensor([context + candidate[:-1] for candidate in rest])
+            logits = stock(ids, logits_to_keep=CANDIDATE_TOKENS, use_cache=False).logits
+            logits.float().log_softmax(-1).gather(2, torch.tensor(rest)[..., None]).sum((1, 2))
+
+    with running_swarm(halves(model)) as running, connect(running.endpoint) as swarm:
+        name = f"Scoring {CONTEXTS} x {CANDIDATES} candidates: the swarm, batched transformers"
+        yield Row(name, partial(timed, lambda: swarm.score(contexts, candidates)), partial(timed, joined))
+
+
+def replicas(model: Model) -> Iterator[Row]:
+    call = scoring_call(model)
+    with ExitStack() as stack:
+        sides = []
+        for count in (2, 1):
+            spec = cpu_spec(model.name, count, model.blocks, dtype="bfloat16")
+            running = stack.enter_context(running_swarm(spec, OMP_NUM_THREADS="1"))
+            swarm = stack.enter_context(connect(running.endpoint))
+            sides.append(partial(timed, partial(swarm.score, *call)))
+        yield Row("The same scoring: two one-core replicas, one", *sides)
+
+
+def speculation(model: Model) -> Iterator[Row]:
+    def answer(swarm: Swarm, text: str, tokens: int, **options: Any) -> float:
+        messages = [{"role": "user", "content": text}]
+        pieces = swarm.stream(messages, max_new_tokens=tokens + 1, ignore_eos=True, **options)
+        next(pieces)
+        return timed(lambda: list(pieces))
+
+    with ExitStack() as stack:
+        swarms = []
+        for enabled in (True, False):
+            running = stack.enter_context(running_swarm(halves(model, engine={"speculation": enabled})))
+            swarms.append(stack.enter_context(connect(running.endpoint)))
+        length = len(swarms[0].tokenize([PASSAGE])[0])
+        yield Row("A rewrite: speculation, none", *(partial(answer, s, REWRITE, length) for s in swarms), length)
+        fresh = partial(answer, text=FRESH, tokens=200, temperature=0.8, seed=0)
+        yield Row("Fresh text: speculation, none", *(partial(fresh, swarm) for swarm in swarms), 200)
+
+
+def adapters(model: Model) -> Iterator[Row]:
+    prompts = model.prompts(STREAMS, SHORT_PROMPT)
+
+    def streams(*endpoints: Endpoint) -> float:
+        def one(index: int) -> None:
+            endpoints[index % len(endpoints)].complete(prompts[index], NEW_TOKENS)
+
+        with ThreadPoolExecutor(STREAMS) as pool:
+            return timed(lambda: list(pool.map(one, range(STREAMS))))
+
+    with (
+        random_adapters(model) as sources,
+        running_swarm(halves(model, adapters=sources)) as loaded,
+        running_swarm(halves(model)) as bare,
+    ):
+        loaded.wait_until(lambda status: all(len(server["adapters"]) == ADAPTERS for server in status["servers"]))
+        mixed = [replace(loaded.endpoint, model=source["name"]) for source in sources]
+        without, tokens = partial(streams, bare.endpoint), STREAMS * NEW_TOKENS
+        yield Row(
+            f"{STREAMS} streams: {ADAPTERS} rank-{RANK} adapters, none", partial(streams, *mixed), without, tokens
+        )
+        yield Row(
+            f"{STREAMS} streams: adapters loaded but unused, none", partial(streams, loaded.endpoint), without, tokens
+        )
+
+
+@contextmanager
+def random_adapters(model: Model) -> Iterator[list[dict[str, str]]]:
+    """On every linear layer of every block."""
+    config = LoraConfig(r=RANK, target_modules="all-linear")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model.name, dtype="bfloat16"), config)
+    with TemporaryDirectory(prefix="blockswarm-benchmark-") as folder:
+        sources = [{"name": f"lora-{index}", "source": str(Path(folder, str(index)))} for index in range(ADAPTERS)]
+        for source in sources:
+            for weight in adapted.parameters():
+                if weight.requires_grad:
+                    torch.nn.init.normal_(weight, std=0.01)
+            adapted.save_pretrained(source["source"])
+        yield sources
+
+
+def connect(endpoint: Endpoint) -> Swarm:
+    return Swarm(endpoint.url, endpoint.token)
+
+
+def measure(row: Row, rounds: int) -> str:
+    samples = [(row.feature(), row.baseline()) for _ in range(rounds + 1)][1:]  # the first warms up
+    feature, baseline = map(median, zip(*samples, strict=True))
+    shown = [
+        f"{row.tokens / seconds:.0f} tokens/s" if row.tokens else f"{seconds:.3g} s" for seconds in (feature, baseline)
+    ]
+    return f"| {row.name} | {shown[0]} | {shown[1]} | {baseline / feature:.2f}x |"
+
+
+FEATURES = {feature.__name__: feature for feature in (prefix, library, scoring, replicas, speculation, adapters)}
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT, help="a Llama-family model with a chat template")
+    parser.add_argument("--rows", nargs="+", default=list(FEATURES), choices=FEATURES)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    unwind_on_sigterm()
+    model = Model.load(args.model)
+    print("| Work: first, second | First | Second | The first is faster by |\n|---|---|---|---|")
+    for name in args.rows:
+        with closing(FEATURES[name](model)) as rows:
+            for row in rows:
+                print(measure(row, args.rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

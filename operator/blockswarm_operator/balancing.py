@@ -1,7 +1,8 @@
 """When the servers of a version get new targets, and their next steps towards them.
 
 New servers are placed around the others. The others move at once to cover missing blocks or those of a server that
-leaves. For more copies or throughput they move only after the cooldown, and only if two searches, seconds apart, agree.
+leaves. For more copies they move only after the cooldown, and for throughput only if two searches, seconds apart, agree
+as well.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,8 @@ def cover(version: Version, copies: int, now: float) -> Plan | None:
     """Places new servers, and moves the others only if the model would otherwise not be covered."""
     servers, blocks = version.staying, version.blocks
     broken = version.missing and any(server.span.size for server in version.servers)
-    if not servers or (version.gathering(now) and not broken):
+    unheard = any(s.span.size and s.starting and not s.report for s in version.servers)  # by an operator just started
+    if not servers or unheard or (version.gathering(now) and not broken):
         return None
     candidates = _candidates(version)
     standby = [server.serving for server in version.servers if not server.usable or server.leaving]

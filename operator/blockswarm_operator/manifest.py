@@ -9,7 +9,9 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from blockswarm.errors import SwarmError
-from blockswarm_operator.spec import KIND, Manifest
+from blockswarm_operator.spec import GROUP, KIND, Manifest
+
+NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 
 _PATTERNS = {
     "model.name": "a hub id such as org/model, or an absolute path",
@@ -29,15 +31,25 @@ class _Loader(yaml.SafeLoader):
             lines[name] = key.start_mark.line + 1
         return node
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if node.tag == "tag:yaml.org,2002:timestamp":  # to Kubernetes a date is text
+            return node.value
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError):
+            problem = f"{node.value!r:.80} is no valid {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
 
 def read_manifest(path: Path | str) -> Manifest:
     """The file may hold other Kubernetes objects beside its one `ModelSwarm`."""
     try:
-        swarms = [(node, data) for node, data in _documents(Path(path).read_bytes()) if _is_swarm(data)]
+        content = Path(path).read_bytes()
+        swarms = [(node, data) for node, data in _documents(content) if _is_swarm(data)]
     except OSError as error:
         raise SwarmError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
-        raise SwarmError(_syntax_error(path, error)) from None
+        raise SwarmError(_syntax_error(path, content, error)) from None
     except yaml.reader.ReaderError as error:
         raise SwarmError(f"{path}, offset {error.position}: {error.reason}; save the file as UTF-8 text") from None
     if not swarms:
@@ -60,8 +72,6 @@ def describe(error: ValidationError) -> str:
 
 def _documents(content: bytes) -> list[tuple[yaml.Node, Any]]:
     loader = _Loader(content)
-    # To Kubernetes a date is text.
-    loader.yaml_constructors = loader.yaml_constructors | {"tag:yaml.org,2002:timestamp": _Loader.construct_yaml_str}
     documents = []
     while loader.check_node() and (node := loader.get_node()):
         documents.append((node, loader.construct_document(node)))
@@ -70,13 +80,16 @@ def _documents(content: bytes) -> list[tuple[yaml.Node, Any]]:
 
 def _is_swarm(data: Any) -> bool:
     """A document that was meant as a swarm counts, so that its fault is named."""
-    return isinstance(data, dict) and str(data.get("kind", KIND)).lower() == KIND.lower()
+    return isinstance(data, dict) and (data.get("kind", KIND) == KIND or GROUP in str(data.get("apiVersion")))
 
 
-def _syntax_error(path: Path | str, error: yaml.MarkedYAMLError) -> str:
+def _syntax_error(path: Path | str, content: bytes, error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     if "'\\t'" in str(error.problem):
         return f"{path}, line {line}: YAML allows no tab here; use spaces"
+    for number, text in enumerate(content.splitlines()[:line], 1):
+        if NO_BREAK_SPACE in text:
+            return f"{path}, line {number}: a no-break space, as text copied from a page may have; use plain spaces"
     context = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
     return f"{path}, line {line}: {error.problem}{context}"
 

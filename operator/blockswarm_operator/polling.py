@@ -1,7 +1,7 @@
 """Fetches servers' reports. It is the only I/O that the two shells share."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import aiohttp
 import msgspec
@@ -15,7 +15,7 @@ MAX_REPORT_BYTES = 1 << 20
 
 
 async def poll_reports(
-    session: aiohttp.ClientSession, addresses: Mapping[str, tuple[str, int]], pods: list[Pod]
+    session: aiohttp.ClientSession, addresses: Mapping[str, tuple[str, int]], pods: Sequence[Pod]
 ) -> dict[str, Report]:
     """Asks each pod whose uid has a (host, probe port). Those that give no good answer in time are left out."""
     asked = [pod for pod in pods if pod.uid in addresses]

@@ -18,6 +18,7 @@ from blockswarm_operator.summary import Verdict, condition, summarize
 from blockswarm_operator.versions import by_version, pin
 
 RATE_SECONDS = 10  # the least time between two changes of tokens/s in the status
+BLOCKING = (Reason.NO_SPARE_CAPACITY, Reason.INSUFFICIENT_MEMORY)  # worth a warning though no pod has a fault
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,18 @@ def _balance(
     observation: Observation, servers: Sequence[Server], memory: Memory, now: float
 ) -> tuple[list[Server], list[balancing.Plan], Memory]:
     versions = by_version(servers, observation.spec)
-    at_rest = len(versions) == 1 and not any(server.leaving or server.gone for server in servers)
-    moved, plans = [], []
+    current = next(iter(versions.values()))
+    earlier = [server for version in versions.values() if version is not current for server in version.servers]
+    at_rest = all(server.gone for server in earlier) and not any(server.leaving for server in servers)
+    moved, plans, survey = [], [], None
     for version in versions.values():
-        plan, survey = balancing.cover(version, observation.spec.copies, now), None
-        if plan is None and at_rest:
+        plan = balancing.cover(version, observation.spec.copies, now)
+        if plan is None and at_rest and version is current:
             plan, survey = balancing.improve(version, observation, memory, now)
-        memory = replace(memory, survey=survey, moved_at=now if plan and plan.moves_blocks else memory.moved_at)
         moved += balancing.move(version, plan)
         plans += [plan] if plan else []
-    return _in_order(moved), plans, memory
+    moved_at = now if any(plan.moves_blocks for plan in plans) else memory.moved_at
+    return _in_order(moved), plans, replace(memory, survey=survey, moved_at=moved_at)
 
 
 def _pod_steps(swarm: Rollout, memory: Memory) -> Iterator[Step]:
@@ -91,9 +94,8 @@ def _pod_steps(swarm: Rollout, memory: Memory) -> Iterator[Step]:
         asked = memory.servers.get(server.uid, server).assignment
         if not server.assignment == server.pod.assignment == asked:
             yield Assign(server.name, server.uid, server.assignment)
-    # A pod that is silent for a moment may still be needed.
-    released = (s for s in alive if s.pod.protected and s.uid not in protected and (s.report or s.fault))
-    yield from (Protect(s.name, s.uid, False) for s in released)
+    known = (s for s in alive if s.report or (s.fault and not s.pod.ready))  # a silent pod may be serving
+    yield from (Protect(s.name, s.uid, False) for s in known if s.pod.protected and s.uid not in protected)
     yield from (DeletePod(s.name, s.uid) for s in swarm.servers if s.deleted and not s.pod.terminating)
 
 
@@ -101,13 +103,10 @@ def _warnings(last: Status, status: Status) -> Iterator[Event]:
     """An Event for each condition that newly names a fault."""
     known = {each.reason for each in last.conditions}
     for each in status.conditions:
-        fault = each.status == "True" if each.type == ConditionType.DEGRADED else each.reason in _BLOCKING
+        fault = each.status == "True" if each.type == ConditionType.DEGRADED else each.reason in BLOCKING
         if fault and each.reason not in known:
             known.add(each.reason)
             yield Event(Reason(each.reason), each.message, warning=True)
-
-
-_BLOCKING = (Reason.NO_SPARE_CAPACITY, Reason.INSUFFICIENT_MEMORY)
 
 
 def _in_order(servers: Sequence[Server]) -> list[Server]:

@@ -20,6 +20,7 @@ from blockswarm_operator.steps import CreatePod
 from blockswarm_operator.versions import Version, by_version
 
 SCHEDULING_SECONDS = 10  # an extra pod that is unschedulable for this long means that there is no spare GPU
+EXIT_SECONDS = 30  # a deleted pod that is silent for longer is on a lost node, and may stay listed for ever
 REPLACE_AFTER = {Reason.COMPUTE_STALLED: 10, Reason.UNREACHABLE: 60, Reason.LOAD_FAILED: 120}  # seconds
 
 
@@ -72,7 +73,8 @@ class Rollout:
             wanted = spec.pools.get(name)
             revision = pool_revision(spec, name, self.observation.image) if wanted else ""
             alive = [server for server in own if not server.gone]
-            pools.append(Pool(name, wanted.replicas if wanted else 0, revision, alive, len(alive) < len(own)))
+            emptying = any(server.gone and server.silent_for(self.now) < EXIT_SECONDS for server in own)
+            pools.append(Pool(name, wanted.replicas if wanted else 0, revision, alive, emptying))
         return pools
 
     @cached_property
@@ -90,7 +92,8 @@ class Rollout:
     @cached_property
     def may_interrupt(self) -> bool:
         """Downtime is allowed, or the swarm is down and would stay so."""
-        down = not any(version.complete or version.fits_without(set()) for version in self.versions.values())
+        unseen = any(server.pod.ready and not (server.report or server.gone) for server in self.servers)
+        down = not unseen and not any(each.complete or each.fits_without(set()) for each in self.versions.values())
         return not self.starting and (self.observation.spec.rollout.allow_downtime or down)
 
     def departures(self) -> Departures:
@@ -127,8 +130,9 @@ class Rollout:
         surge = self.observation.spec.rollout.max_surge
         free = pool.replicas + surge - sum(not server.pod.cordoned for server in pool.servers)
         waiting = any(server.leaving and not server.gone for server in self.servers) or self.starting
-        if surge and not waiting and all(s.usable for s in pool.fresh) and not self.current.fits_without(set()):
-            free = max(free, 1)  # the new weights need more pods than the old can spare
+        loading = self.current.fits_without(set()) and not all(server.settled for server in self.current.staying)
+        if surge and not (waiting or loading) and all(server.usable for server in pool.fresh):
+            free = max(free, 1)  # no old pod can be spared yet, as when new weights need a route of their own
         return max(min(pool.replicas - len(pool.fresh), free), 0)
 
     def _useless(self, pool: Pool) -> Iterator[tuple[str, str]]:

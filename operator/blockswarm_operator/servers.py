@@ -26,7 +26,7 @@ class Server:
     target: Span  # where its moves end
     first_seen: float
     report: Report | None = None
-    answering_since: float | None = None
+    up_since: float | None = None  # when it first reported its room
     silent_since: float | None = None  # None if it answered in this round
     faulty_since: float | None = None
     speeds: tuple[float, ...] = ()
@@ -69,14 +69,14 @@ class Server:
     @property
     def on_pin(self) -> bool:
         """Whether it computes with the weights that its version is pinned to."""
-        model = self.report and self.report.model
+        model = self.report.model if self.report else None
         return model is not None and (model.commit, model.dtype) == (self.assignment.commit, self.assignment.dtype)
 
     @cached_property
     def fault(self) -> Trouble | None:
         report, dtype = self.report, self.assignment.dtype
         if report is None:
-            silent = self.answering_since is not None
+            silent = self.up_since is not None
             return self.pod.trouble or (Trouble(Reason.UNREACHABLE, "it stopped answering") if silent else None)
         fits = self.blocks and windows(self.room, self.blocks)
         if problem := report.problem:
@@ -136,6 +136,9 @@ class Server:
     def settled(self) -> bool:
         return self.target.size > 0 and self.serving == self.span == self.target
 
+    def silent_for(self, now: float) -> float:
+        return 0.0 if self.silent_since is None else now - self.silent_since
+
     def faulty_for(self, now: float) -> float:
         return 0.0 if self.faulty_since is None else now - self.faulty_since
 
@@ -152,7 +155,8 @@ def _answered(server: Server, report: Report, now: float) -> Server:
         server = replace(server, speeds=())
     if report.speed and report.speed.capacity > 0 and (not server.speeds or now - server.sampled_at >= 1):
         server = replace(server, speeds=(*server.speeds, report.speed.capacity)[-SPEED_SAMPLES:], sampled_at=now)
-    return replace(server, report=report, silent_since=None, answering_since=_since(server.answering_since, now))
+    up_since = _since(server.up_since, now) if report.room else server.up_since
+    return replace(server, report=report, silent_since=None, up_since=up_since)
 
 
 def _silent(server: Server, pod: Pod, now: float) -> Server:
@@ -160,8 +164,8 @@ def _silent(server: Server, pod: Pod, now: float) -> Server:
     if not (pod.trouble or pod.exited or now - since >= SILENCE_SECONDS):
         return replace(server, silent_since=since)
     # A pod that holds a span has answered before, if only to an earlier run of the operator.
-    answered = _since(server.answering_since, now) if server.span.size else server.answering_since
-    return replace(server, silent_since=since, report=None, speeds=(), answering_since=answered)
+    up_since = _since(server.up_since, now) if server.span.size else server.up_since
+    return replace(server, silent_since=since, report=None, speeds=(), up_since=up_since)
 
 
 def _since(since: float | None, now: float) -> float:

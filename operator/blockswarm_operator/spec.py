@@ -22,7 +22,7 @@ RESERVED_POOLS = (MAIN_POOL, "gateway")
 NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
 MAX_NAME_LENGTH = 40  # with a pool's name and an index, a pod's name still fits a DNS label
 
-Source = Annotated[str, Field(max_length=1024, pattern=r"^(/.+|[A-Za-z0-9][-\w.]*(/[A-Za-z0-9_][-\w.]*)?)$")]
+Source = Annotated[str, Field(max_length=1024, pattern=r"^(/.+|[A-Za-z0-9][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?)$")]
 
 
 def _any_case(choices: Any) -> Any:
@@ -35,7 +35,8 @@ def _any_case(choices: Any) -> Any:
 
 
 if TYPE_CHECKING:
-    DType = Device = str
+    DType = str
+    Device = str
     QuantizationType = control.Quantization
 else:
     DType = _any_case(Literal["auto", "bfloat16", "float16", "float32"])
@@ -65,14 +66,14 @@ class Section(BaseModel):
 class SecretKey(Section):
     name: str = Field(min_length=1, max_length=253)
     """The Secret's name, in the swarm's namespace."""
-    key: str = Field("token", min_length=1, max_length=253)
+    key: str = Field(default="token", min_length=1, max_length=253)
     """The key within the Secret."""
 
 
 class Model(Section):
     name: Source
     """A Hugging Face hub id, or the absolute path of a folder that every server can read."""
-    revision: str = Field("main", min_length=1, max_length=255)
+    revision: str = Field(default="main", min_length=1, max_length=255)
     """A branch, tag or commit. It is resolved to a commit once; status shows which."""
     token_secret_ref: SecretKey | None = None
     """The hub token, for a gated or private model."""
@@ -96,13 +97,13 @@ class Cache(Section):
 
 
 class Pool(Section):
-    replicas: int = Field(1, ge=0, le=1000)
+    replicas: int = Field(default=1, ge=0, le=1000)
     """The number of server pods."""
     device: Device = "cuda"
     """What a pod computes on: cuda, which takes one GPU a pod, or cpu."""
-    max_blocks: int | None = Field(None, ge=1)
+    max_blocks: int | None = Field(default=None, ge=1)
     """The most blocks that a pod holds. By default, as many as fit beside the KV cache."""
-    cache_tokens: int | None = Field(None, ge=1)
+    cache_tokens: int | None = Field(default=None, ge=1)
     """Tokens of KV cache for each block. By default it is sized from the memory and maxContext."""
     template: dict[str, Any] = {}
     """A pod template that is merged over the server's pod, whose container is named "server"."""
@@ -116,9 +117,9 @@ class ExtraPool(Pool):
 class Rebalancing(Section):
     enabled: bool = True
     """Whether blocks move for the sake of throughput. Missing blocks and copies are restored either way."""
-    min_gain: float = Field(0.15, ge=0)
+    min_gain: float = Field(default=0.15, ge=0)
     """The least expected rise in throughput that is worth a move, as a fraction: 0.15 is 15%."""
-    cooldown_seconds: int = Field(60, ge=0)
+    cooldown_seconds: int = Field(default=60, ge=0)
     """How long after one move the next may start. The repair of a missing block never waits."""
 
 
@@ -132,15 +133,15 @@ class Engine(Section):
 
 
 class Rollout(Section):
-    max_surge: int = Field(1, ge=0)
-    """How many pods a pool may have above its replicas during a rollout. New weights need a whole route of their own,
-    so if no old pod can be spared they take as many more as that needs. With 0, pods are only replaced in place."""
+    max_surge: int = Field(default=1, ge=0)
+    """How many pods a pool may have above its replicas during a rollout. It adds more, one at a time, only while no
+    old pod can be spared: new weights need a whole route of their own. With 0, pods are only replaced in place."""
     allow_downtime: bool = False
     """Whether a rollout, a node drain or a scale-down goes on when that must leave blocks unserved."""
 
 
 class Gateway(Section):
-    replicas: int = Field(2, ge=1, le=100)
+    replicas: int = Field(default=2, ge=1, le=100)
     """The number of gateway pods. `blockswarm up` runs one."""
     template: dict[str, Any] = {}
     """A pod template that is merged over the gateway's pod, whose container is named "gateway"."""
@@ -153,19 +154,19 @@ class Spec(Section):
     """The model to serve."""
     dtype: DType = "auto"
     """What the model computes in: auto, bfloat16, float16 or float32. Auto is resolved once for the whole swarm."""
-    max_context: int | None = Field(None, ge=1)
+    max_context: int | None = Field(default=None, ge=1)
     """The longest sequence, in tokens. By default, the model's own limit."""
     quantization: Quantization = Quantization()
     """How the weights are compressed."""
-    adapters: list[Adapter] = Field([], max_length=256)
+    adapters: list[Adapter] = Field(default=[], max_length=256)
     """LoRA adapters that requests can choose by name. Editing the list restarts nothing."""
     cache: Cache | None = None
     """A volume for downloads and compiled kernels. Without it, each pod keeps its span in ephemeral storage."""
     servers: Pool = Pool()
     """The server pods. `kubectl scale` sets their replicas."""
-    extra_pools: list[ExtraPool] = Field([], max_length=32)
+    extra_pools: list[ExtraPool] = Field(default=[], max_length=32)
     """Other kinds of server pod, such as another GPU type or spot nodes."""
-    copies: int = Field(2, ge=1, le=16)
+    copies: int = Field(default=2, ge=1, le=16)
     """How many servers hold each block, where memory allows it for all blocks. It comes before throughput."""
     rebalancing: Rebalancing = Rebalancing()
     """When blocks move between servers to raise throughput."""

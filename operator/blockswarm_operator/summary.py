@@ -192,7 +192,7 @@ def _progressing(swarm: Rollout, held: Sequence[Server]) -> Verdict:
     if off := [p for p in swarm.pools if p.emptying or len(p.fresh) != p.replicas or not p.renewed]:
         counts = (f"{pool.name} has {pool.surplus + pool.replicas} of {pool.replicas} working" for pool in off)
         return Verdict(True, Reason.SCALING, f"Pool {listed(counts)}.")
-    if moving := [server for server in swarm.servers if not server.settled or _awaited_adapters(server)]:
+    if moving := [s for s in swarm.servers if not s.gone and (not s.settled or _awaited_adapters(s))]:
         return Verdict(True, Reason.MOVING_BLOCKS, f"Loading on {names(moving)}.")
     return Verdict(False, Reason.SETTLED, "Every pod is up to date and serves its span.")
 

@@ -60,9 +60,9 @@ class Version:
 
     def gathering(self, now: float) -> bool:
         """Whether the servers that await their first span should wait on, to be placed with their siblings."""
-        waiting = [s.answering_since for s in self.servers if s.report and not (s.span.size or s.gone or s.fault)]
-        silent = any(server.starting and not (server.report and server.report.room) for server in self.servers)
-        return silent and any(waiting) and now - min(filter(None, waiting)) < GATHER_SECONDS
+        waiting = [s.up_since for s in self.servers if s.up_since and not (s.span.size or s.gone or s.fault)]
+        unsized = any(server.starting and not (server.report and server.report.room) for server in self.servers)
+        return unsized and bool(waiting) and now - min(waiting) < GATHER_SECONDS
 
 
 def by_version(servers: Sequence[Server], spec: Spec) -> dict[str, Version]:

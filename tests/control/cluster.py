@@ -78,7 +78,8 @@ class Cluster:
 
     def model(self, process):
         dtype = process.seen.dtype or (process.gpu.dtypes[0] if process.spec.dtype == "auto" else process.spec.dtype)
-        commit, spec = process.seen.commit or process.commit, process.spec
+        spec = process.spec
+        commit = process.commit if spec.model.name.startswith("/") else process.seen.commit or process.commit
         return ModelInfo(spec.model.name, commit, dtype, spec.quantization.type, self.blocks, 1000, 1, 2048)
 
     def served(self, only=lambda process: True):

@@ -46,12 +46,17 @@ def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module:
 
 
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int, softcap: float, slopes: Tensor | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    distance: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    slopes: Tensor | None,
 ) -> Tensor:
-    """Differentiable causal attention in one sequence, whose last tokens are the queries. All [tokens, heads, dim]."""
-    keys = torch.arange(len(key), device=query.device)
-    distance = keys[len(key) - len(query) :, None] - keys
-    visible = (distance >= 0) & (distance < (window or len(key)))
+    """Differentiable attention over [tokens, heads, dim]. `distance[q, k]` is how far back a key is; -1 hides it."""
+    visible = (distance >= 0) & (distance < window) if window else distance >= 0
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     if not softcap and slopes is None:
         out = F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
@@ -100,7 +105,9 @@ def attend(
     out = query.new_zeros(query.shape)
     for rows, pages, offsets in steps:
         keys, values = cache[pages, :, :, offsets].unbind(1)
-        out[rows] = attention(query[rows], keys, values, scale, window, softcap, slopes)
+        positions = torch.arange(len(keys), device=table.device)
+        distance = positions[rows.start - rows.stop :, None] - positions
+        out[rows] = attention(query[rows], keys, values, distance, scale, window, softcap, slopes)
     return out
 
 

@@ -1,0 +1,103 @@
+"""PEFT LoRA adapters: reading them, and laying them side by side for a batch that mixes them."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from blockswarm.checkpoint import fetch, stock_name
+from blockswarm.errors import SwarmError
+from blockswarm.lora import check_options, scale
+from blockswarm_server.engine.architecture import Architecture, linears
+from blockswarm_server.engine.block import Block
+from blockswarm_server.engine.linear import Projection
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MAX_RANK = 512
+
+
+class Factors(NamedTuple):
+    down: Tensor  # PEFT's A, [rank, in]
+    up: Tensor  # PEFT's B, [out, rank]
+    scale: float
+    key: str  # the tensors' common start in PEFT's file
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    digest: str
+    blocks: list[dict[str, Factors]]  # on the CPU, for every block of the model, by the linear's name
+    trained: bool  # a caller's own, whose gradients are wanted
+
+    @property
+    def rank(self) -> int:
+        return max(len(factors.down) for block in self.blocks for factors in block.values())
+
+
+def read_adapter(source: str, architecture: Architecture) -> Adapter:
+    folder = fetch(source, "main", [CONFIG, WEIGHTS])
+    for name in (CONFIG, WEIGHTS):
+        if not (folder / name).is_file():
+            raise SwarmError(f"{source} has no {name}; an adapter is a PEFT LoRA saved as safetensors")
+    config, weights = (folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes()
+    try:
+        tensors = load(weights)
+    except SafetensorError as error:
+        raise SwarmError(f"the {WEIGHTS} of {source} is damaged: {error}") from None
+    return parse_adapter(hashlib.sha256(config + weights).hexdigest(), config, tensors, architecture)
+
+
+def parse_adapter(
+    digest: str, text: str | bytes, tensors: dict[str, Tensor], architecture: Architecture, trained: bool = False
+) -> Adapter:
+    try:
+        config = dict(json.loads(text))
+    except (ValueError, TypeError) as error:
+        raise SwarmError(f"{CONFIG} is not a JSON object: {error}") from None
+    check_options(config)
+    if not tensors:
+        raise SwarmError("the adapter has no tensors")
+    shapes = [linears(layer) for layer in architecture.layers]
+    blocks: list[dict[str, Factors]] = [{} for _ in shapes]
+    for key in sorted({re.sub(r"\.lora_[AB]\.weight$", "", name) for name in tensors}):
+        module = key.removeprefix("base_model.model.")
+        stock = stock_name(module, architecture.skeleton.base_model_prefix)
+        index, _, name = stock.removeprefix(f"{architecture.blocks_name}.").partition(".")
+        if not index.isdecimal() or int(index) >= len(shapes) or name not in shapes[int(index)]:
+            raise SwarmError(f"the adapter changes {module}; only the blocks' linears ({', '.join(shapes[0])}) can be")
+        down, up = tensors.get(f"{key}.lora_A.weight"), tensors.get(f"{key}.lora_B.weight")
+        rows, width = shapes[int(index)][name]
+        if down is None or up is None or down.shape[1:] != (width,) or up.shape != (rows, len(down)):
+            raise SwarmError(f"the adapter's {module} does not fit this model's {rows} by {width} matrix")
+        if not 0 < len(down) <= MAX_RANK:
+            raise SwarmError(f"the adapter's {module} has rank {len(down)}; the limit is {MAX_RANK}", "too_large")
+        blocks[int(index)][name] = Factors(down.float(), up.float(), scale(config, module, len(down)), key)
+    return Adapter(digest, blocks, trained)
+
+
+def banks(block: Block, slots: Sequence[Adapter]) -> list[Tensor]:
+    """`Block.banks` for these adapters, each padded with zeros to the largest rank among them."""
+
+    def bank(projection: Projection) -> tuple[Tensor, Tensor]:
+        found = [
+            (slot, part, factors)
+            for slot, adapter in enumerate(slots)
+            for part, name in enumerate(projection.names)
+            if (factors := adapter.blocks[block.index].get(name))
+        ]
+        rank, bounds = max((len(factors.down) for _, _, factors in found), default=0), projection.bounds
+        down = torch.zeros(len(slots), len(projection.names), rank, projection.width, dtype=block.cache.dtype)
+        up = torch.zeros(len(slots), rank, bounds[-1], dtype=block.cache.dtype)
+        for slot, part, factors in found:
+            down[slot, part, : len(factors.down)] = factors.down
+            up[slot, : len(factors.down), bounds[part] : bounds[part + 1]] = factors.up.T * factors.scale
+        return down, up
+
+    return [tensor.to(block.cache.device) for projection in block.projections for tensor in bank(projection)]

@@ -1,0 +1,44 @@
+"""How stock layers come to use the engine's attention.
+
+Every family hands its `attention_mask` argument on to the attention function untouched, even those that drop keyword
+arguments. So the engine passes the attention itself in that place, and no step's state lives outside its call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+# (query, key, value, scale, softcap, slopes) -> output; the tensors are [tokens, heads, dim]
+Attend = Callable[[Tensor, Tensor, Tensor, float, float, Tensor | None], Tensor]
+
+
+def register_attention() -> str:
+    AttentionInterface.register("blockswarm", _attention)
+    return "blockswarm"
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attend: Attend, scaling: float, **options: Any
+) -> tuple[Tensor, None]:
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    return attend(query, key, value, scaling, options.get("softcap") or 0.0, None)[None], None
+
+
+class BloomAttention(nn.Module):
+    """Stands in for BLOOM's, the one that bypasses the attention interface."""
+
+    slopes: Tensor
+
+    def __init__(self, stock: Any) -> None:
+        from transformers.models.bloom.modeling_bloom import _get_alibi_slopes
+
+        super().__init__()
+        self.query_key_value, self.dense, self.head_dim = stock.query_key_value, stock.dense, stock.head_dim
+        self.register_buffer("slopes", _get_alibi_slopes(stock.num_heads, "cpu").float(), persistent=False)
+
+    def forward(self, hidden: Tensor, residual: Tensor, attention_mask: Attend, **_: Any) -> tuple[Tensor, None]:
+        query, key, value = self.query_key_value(hidden)[0].unflatten(-1, (-1, 3, self.head_dim)).unbind(-2)
+        attended = attention_mask(query, key, value, self.head_dim**-0.5, 0.0, self.slopes)
+        return self.dense(attended.flatten(1)[None]) + residual, None

@@ -1,0 +1,51 @@
+"""What this process really has: its device, the dtypes that it runs, and the memory and cores that limits leave."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def dtypes(device: torch.device) -> tuple[str, ...]:
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "float16", "float32"
+    return "bfloat16", "float16", "float32"
+
+
+def choose_dtype(asked: str, config: Any, device: torch.device) -> str:
+    """For "auto", the checkpoint's own; on a GPU always 16 bits, and float16 where it has no bfloat16."""
+    if asked != "auto":
+        return asked
+    own = str(config.dtype or torch.float32).removeprefix("torch.")
+    usable = own in dtypes(device) and (device.type == "cpu" or own != "float32")
+    return own if usable else dtypes(device)[0]
+
+
+def memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[1]
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *_limits("memory.max"), *_limits("memory/memory.limit_in_bytes")])
+
+
+def cpu_quota() -> float:
+    """The cores' worth of time that the cgroup allows. A limited pod still sees every core of its node."""
+    quota = _limits("cpu.max") or _limits("cpu/cpu.cfs_quota_us") + _limits("cpu/cpu.cfs_period_us")
+    return quota[0] / quota[1] if len(quota) == 2 else math.inf
+
+
+def claim(device: torch.device) -> None:
+    """Sets up the calling thread to compute on the device."""
+    torch.set_num_threads(max(1, int(min(torch.get_num_threads(), cpu_quota()))))
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)
+
+
+def _limits(name: str) -> list[int]:
+    """The numbers in a file of cgroup v2 or v1. "max" and -1 mean no limit, and are left out."""
+    path = _CGROUP / name
+    return [int(word) for word in path.read_text().split() if word.isdigit()] if path.exists() else []

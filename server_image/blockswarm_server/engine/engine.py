@@ -1,0 +1,164 @@
+"""The engine as a server sees it: assignments and calls go in, outcomes and reports come out.
+
+Every method returns at once, on any thread. Batches run on the worker's thread. Loading runs on another, which exists
+only while there is something to load: OpenMP stops spinning, and so slows down, while a second thread has a team.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from blockswarm.checkpoint import Checkpoint, CheckpointError
+from blockswarm.protocol import Failure
+from blockswarm_operator.control import NO_BLOCKS, Assignment, EngineSettings, Problem, Report
+from blockswarm_server.calls import Call, Release
+from blockswarm_server.engine import device as devices
+from blockswarm_server.engine.loader import Loader, overlap
+from blockswarm_server.engine.scheduler import Outcome
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = (5.0, 120.0)  # the first and the longest wait before loading is tried again
+
+
+class _Unfit(Exception):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.problem = problem
+
+
+class Engine:
+    def __init__(
+        self, settings: EngineSettings, on_done: Callable[[list[Outcome]], None], on_change: Callable[[], None]
+    ) -> None:
+        """`on_done` gets a batch's outcomes: work for the next hop, or replies. `on_change` tells of a new report."""
+        self._settings, self._on_done, self._on_change = settings, on_done, on_change
+        self._device = torch.device(settings.device)
+        self._assignment = Assignment()
+        self._loader: Loader | None = None
+        self._dtypes: tuple[str, ...] = ()
+        self._problem: Problem | None = None
+        self._wake = threading.Event()
+        self._closed = False
+
+    def start(self) -> None:
+        threading.Thread(target=self._supervise, name="supervisor", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        if self._loader:
+            self._loader.worker.close()
+
+    def assign(self, assignment: Assignment) -> None:
+        if assignment != self._assignment:
+            self._assignment = assignment
+            self._wake.set()
+            self._on_change()
+
+    def submit(self, calls: list[Call]) -> None:
+        if loader := self._loader:
+            loader.worker.post(partial(loader.worker.admit, calls))
+        else:
+            self._on_done([(call, Failure("a server of the route holds no blocks", "lost")) for call in calls])
+
+    def release(self, release: Release) -> None:
+        if loader := self._loader:
+            loader.worker.post(partial(loader.worker.release, release))
+
+    def release_origin(self, origin: str) -> None:
+        if loader := self._loader:
+            worker = loader.worker
+            worker.post(lambda: worker.end_sessions(lambda session: session.origin == origin, "the gateway went away"))
+
+    def files(self) -> dict[str, Path]:
+        return self._loader.checkpoint.descriptions() if self._loader else {}
+
+    def report(self, name: str, incarnation: str) -> Report:
+        loader, assignment, problem = self._loader, self._assignment, self._problem
+        report = partial(Report, name=name, incarnation=incarnation, pid=os.getpid(), dtypes=self._dtypes)
+        if not loader or not self._is_pinned_as(loader, assignment):
+            return report(state="loading", assigned=assignment.span, problem=problem)
+        worker, serving = loader.worker, overlap(loader.warm, assignment.span)
+        if worker.stalled:
+            problem, serving = Problem("ComputeStalled", "the compute thread has stopped making progress"), NO_BLOCKS
+        return report(
+            state="serving" if serving.size and serving == assignment.span else "loading",
+            model=loader.model,
+            room=loader.room,
+            speed=worker.meter.speed if worker.meter else None,
+            assigned=assignment.span,
+            held=worker.holdings.span,
+            serving=serving,
+            adapters=loader.adapters,
+            adapter_errors=loader.adapter_errors,
+            load=worker.load,
+            plain_reason=loader.builder.plain_reason,
+            problem=problem,
+        )
+
+    def _supervise(self) -> None:
+        delay = RETRY_SECONDS[0]
+        while not self._closed:
+            self._wake.clear()
+            thread = threading.Thread(target=self._follow, args=(self._assignment,), name="loader", daemon=True)
+            thread.start()
+            thread.join()
+            self._on_change()
+            unfinished = self._problem or (self._loader and self._loader.adapter_errors)
+            woken = self._wake.wait(delay if unfinished else None)
+            delay = RETRY_SECONDS[0] if woken else min(2 * delay, RETRY_SECONDS[1])
+
+    def _follow(self, assignment: Assignment) -> None:
+        try:
+            torch.set_grad_enabled(False)
+            self._open(assignment).follow(assignment, lambda: assignment is self._assignment and not self._closed)
+            self._problem = None
+        except Exception as error:
+            problem = _problem(error)
+            if problem != self._problem:
+                log.error("%s", problem.message, exc_info=None if problem.reason != "LoadFailed" else error)
+            self._problem = problem
+
+    def _open(self, assignment: Assignment) -> Loader:
+        """The loader for the assignment's commit and dtype."""
+        settings, device = self._settings, self._device
+        if device.type == "cuda" and not torch.cuda.is_available():
+            raise _Unfit(Problem("DeviceUnavailable", "there is no CUDA GPU here; for a CPU set servers.device: cpu"))
+        devices.claim(device)
+        if self._loader and self._is_pinned_as(self._loader, assignment):
+            return self._loader
+        if stale := self._loader:
+            self._loader = None
+            stale.worker.call(partial(stale.worker.shrink, NO_BLOCKS))
+            stale.worker.close()
+        self._dtypes = devices.dtypes(device)
+        checkpoint = Checkpoint(settings.model, assignment.commit or settings.revision)
+        dtype = devices.choose_dtype(assignment.dtype or settings.dtype, checkpoint.config, device)
+        if dtype not in self._dtypes:
+            raise _Unfit(Problem("DTypeUnsupported", f"this device runs {', '.join(self._dtypes)}, not {dtype}"))
+        self._loader = Loader(settings, checkpoint, dtype, device, self._on_done, self._on_change)
+        self._problem = None
+        self._on_change()
+        return self._loader
+
+    @staticmethod
+    def _is_pinned_as(loader: Loader, assignment: Assignment) -> bool:
+        """A folder has only the commit that it has."""
+        same_commit = loader.checkpoint.is_local or assignment.commit in (None, loader.model.commit)
+        return same_commit and assignment.dtype in (None, loader.model.dtype)
+
+
+def _problem(error: Exception) -> Problem:
+    if isinstance(error, _Unfit):
+        return error.problem
+    if isinstance(error, CheckpointError):
+        return Problem(error.reason, str(error))
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return Problem("InsufficientMemory", str(error) or "out of memory")
+    return Problem("LoadFailed", f"{type(error).__name__}: {error}")

@@ -1,0 +1,101 @@
+"""The modules that replace a stock layer's linears and experts, whatever format their weights are in."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _ThroughFrozen(torch.autograd.Function):
+    """One backward for every format: the weights get no gradient, and are unpacked only while it is computed."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, packed: Any) -> Tensor:
+        context.packed = packed
+        return packed(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ context.packed.dense(), None
+
+
+class Frozen(nn.Module):
+    """A packed matrix that takes inputs of any shape, and that gradients pass through."""
+
+    def __init__(self, packed: nn.Module) -> None:
+        super().__init__()
+        self.packed = packed
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        out = _ThroughFrozen.apply(rows, self.packed) if x.requires_grad else self.packed(rows)
+        return out.view(*x.shape[:-1], out.shape[-1])
+
+
+class Projection(nn.Module):
+    """Stock linears that read the same input, such as q, k and v, as one matrix."""
+
+    bias: Tensor | None
+
+    def __init__(self, packed: nn.Module, outputs: dict[str, int], width: int, bias: Tensor | None) -> None:
+        super().__init__()
+        self.matrix = Frozen(packed)
+        self.names, self.bounds, self.width = tuple(outputs), [0, *accumulate(outputs.values())], width
+        self.register_buffer("bias", bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix(x) if self.bias is None else self.matrix(x) + self.bias
+
+
+Adapt = Callable[[Projection, Tensor], Tensor]  # what adapters add to a projection's output, for [rows, in]
+
+
+class Products:
+    """Computes each projection once in a pass through a block, for all the linears that stand for its parts."""
+
+    def __init__(self) -> None:
+        self.reset(None)
+
+    def reset(self, adapt: Adapt | None) -> None:
+        self._adapt = adapt
+        self._outputs: dict[Projection, Tensor] = {}
+
+    def part(self, projection: Projection, part: int, x: Tensor) -> Tensor:
+        if projection not in self._outputs:
+            out = projection(x)
+            self._outputs[projection] = out + self._adapt(projection, x[0]) if self._adapt else out
+        out, bounds = self._outputs[projection], projection.bounds
+        return out if len(bounds) == 2 else out[..., bounds[part] : bounds[part + 1]]
+
+
+class Part(nn.Module):
+    """Sits where a stock linear was."""
+
+    def __init__(self, compute: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.compute = compute
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.compute(x)
+
+
+class Experts(nn.Module):
+    """Sits where a mixture's fused experts were, with a packed matrix for each."""
+
+    def __init__(self, packed: list[tuple[nn.Module, nn.Module]], activation: nn.Module) -> None:
+        super().__init__()
+        self.gate_up = nn.ModuleList(Frozen(gate_up) for gate_up, _ in packed)
+        self.down = nn.ModuleList(Frozen(down) for _, down in packed)
+        self.activation = activation
+
+    def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        order = choices.flatten().argsort(stable=True)
+        counts = choices.flatten().bincount().tolist()
+        inputs = hidden[order // choices.shape[1]].split(counts)
+        used = [expert for expert, count in enumerate(counts) if count]
+        gate, up = torch.cat([self.gate_up[expert](inputs[expert]) for expert in used]).chunk(2, dim=-1)
+        inner = (self.activation(gate) * up).split(counts)
+        outputs = torch.cat([self.down[expert](inner[expert]) for expert in used])
+        return (outputs[order.argsort()].view(*choices.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)

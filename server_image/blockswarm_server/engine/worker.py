@@ -1,0 +1,264 @@
+"""The compute thread. It alone touches the scheduler and the holdings; other threads post it things to do."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TypeVar
+
+import torch
+
+from blockswarm.errors import SwarmError
+from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Forward, Hidden, Install, ModelInfo, Result, Span
+from blockswarm_operator.control import Load
+from blockswarm_server.calls import Call, Release
+from blockswarm_server.engine import device as devices
+from blockswarm_server.engine.adapters import parse_adapter
+from blockswarm_server.engine.holdings import Holdings
+from blockswarm_server.engine.layout import Line, lay_out
+from blockswarm_server.engine.memory import head_blocks
+from blockswarm_server.engine.pages import Pages
+from blockswarm_server.engine.runner import Runner
+from blockswarm_server.engine.scheduler import Batch, Outcome, Scheduler, Session
+from blockswarm_server.engine.speed import PROBE, Meter
+from blockswarm_server.engine.training import Trainer
+from blockswarm_server.engine.validation import validate
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+BATCH_ROWS = {"cpu": (512, 256), "cuda": (4096, 1024)}  # the most in a batch; the most of long steps beside short ones
+PROBE_SECONDS = 5.0  # how often an idle server measures itself
+PROBE_BLOCKS = 8  # more than a CPU's caches hold
+RATE_SECONDS = 5.0
+STALL_SECONDS = 30.0  # beyond many times what the work should take
+
+
+class Worker:
+    def __init__(
+        self,
+        holdings: Holdings,
+        model: ModelInfo,
+        pages: int,
+        tape_budget: int,
+        on_done: Callable[[list[Outcome]], None],
+    ) -> None:
+        self.holdings, self.model, self._on_done = holdings, model, on_done
+        self.scheduler = Scheduler(Pages(pages), *BATCH_ROWS[holdings.device.type], holdings.architecture.rope_offset)
+        self.runner, self._trainer = Runner(holdings), Trainer(holdings, tape_budget)
+        self.meter: Meter | None = None
+        self.served: list[str] = []  # digests of the adapters that the assignment names
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._emitted: deque[tuple[float, int]] = deque(maxlen=4096)  # when, and how many tokens left the head
+        self._queued = 0
+        self._due = float("inf")  # when the present work will be overdue
+        self._measured = time.monotonic()
+        self._thread = threading.Thread(target=self._loop, name="compute", daemon=True)
+        self._thread.start()
+
+    def post(self, action: Callable[[], object]) -> None:
+        self._inbox.put(action)
+
+    def call(self, action: Callable[[], T]) -> T:
+        """Runs `action` between two batches, and waits for it."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.post(run)
+        return future.result()
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join(timeout=5)
+
+    @property
+    def stalled(self) -> bool:
+        return time.monotonic() > self._due
+
+    @property
+    def load(self) -> Load:
+        pages, since = self.scheduler.pages, time.monotonic() - RATE_SECONDS
+        return Load(
+            sessions=len(self.scheduler.sessions),
+            queued=self._queued,
+            cache_tokens=pages.count * PAGE_TOKENS,
+            free_tokens=pages.free * PAGE_TOKENS,
+            tokens_per_second=sum(count for at, count in self._emitted.copy() if at > since) / RATE_SECONDS,
+        )
+
+    # The rest runs on the compute thread.
+
+    def admit(self, calls: list[Call]) -> None:
+        now, holdings = time.monotonic(), self.holdings
+        for call in calls:
+            try:
+                span = call.hops[0].span
+                if span.size <= 0 or not holdings.span.covers(span):
+                    raise SwarmError(f"a server of the route no longer holds blocks {span}", "lost")
+                validate(call, self.model)
+                if call.adapter and call.adapter not in holdings.adapters:
+                    self._install(call.adapter, call)
+                self.scheduler.submit(call, now)
+            except Exception as error:
+                self._fail([call], error)
+
+    def release(self, release: Release) -> None:
+        if release.sequences is None:
+            self.scheduler.end(release.session, Failure("the session is closed", "lost"))
+        else:
+            self.scheduler.release(release.session, release.sequences)
+
+    def end_sessions(self, chosen: Callable[[Session], bool], why: str) -> None:
+        for session in [session for session in self.scheduler.sessions.values() if chosen(session)]:
+            self.scheduler.end(session.id, Failure(why, "lost"))
+
+    def shrink(self, span: Span) -> None:
+        self.end_sessions(lambda session: not span.covers(session.span), "blocks of the route moved to another server")
+        self.scheduler.pages.forget(lambda filled: not span.covers(filled))
+        self.holdings.keep(span)
+
+    def calibrate(self) -> None:
+        """Also the warm-up: it runs every kind of batch."""
+        architecture = self.holdings.architecture
+        self.meter = Meter(self._time_block, head_blocks(architecture), architecture.max_context)
+        self._probe(weight_seconds=float("inf"))
+
+    def _loop(self) -> None:
+        devices.claim(self.holdings.device)
+        torch.set_grad_enabled(False)
+        busy = False
+        while True:
+            with suppress(Empty):
+                action = self._inbox.get(not busy, timeout=0.05 if self._queued else 1.0)
+                while action:
+                    action()
+                    action = self._inbox.get_nowait()
+                return
+            busy = self._turn()
+            self._due = float("inf")
+
+    def _turn(self) -> bool:
+        """One batch of steps, then one block of a training pass. Says whether there may be more to do."""
+        scheduler, now = self.scheduler, time.monotonic()
+        batch = scheduler.next_batch(now)
+        for call in batch.passes:
+            if isinstance(call.work, Forward | Backward):
+                self._trainer.submit(call, call.work)
+            else:
+                scheduler.outcomes.append((call, call.work if len(call.hops) > 1 else Result()))
+        self._flush()
+        if batch.steps:
+            self._step(batch, now)
+        self._sweep()
+        if self._trainer.passes:
+            self._train()
+        elif not scheduler.sessions and self.meter and self.holdings.blocks and now > self._measured + PROBE_SECONDS:
+            self._due = now + STALL_SECONDS + 100 * self.meter.predict(PROBE, PROBE_BLOCKS)
+            self._probe(weight_seconds=2.0)
+        self._flush()
+        self._queued = scheduler.queued + len(self._trainer.passes)
+        return bool(self._trainer.passes or (self._queued and (batch.steps or batch.passes)))
+
+    def _step(self, batch: Batch, started: float) -> None:
+        lines = [Line(step.position, step.inputs.rows, pages) for _, step, pages, _ in batch.steps]
+        blocks = sum(call.hops[0].span.size * step.inputs.rows for call, step, _, _ in batch.steps) / batch.rows
+        ends = [step.output for call, step, _, _ in batch.steps if len(call.hops) == 1]
+        emitted = sum(output.last for output in ends if output and not isinstance(output, Hidden))
+        predicted = self.meter.predict(lines, blocks, emitted) if self.meter else float("inf")
+        self._due = started + STALL_SECONDS + 20 * predicted
+        try:
+            adapters = {placed.call.adapter for placed in batch.steps if placed.call.adapter}
+            if not adapters <= self.holdings.slots.keys():
+                self.holdings.seat([*self.holdings.slots, *adapters])
+            outcomes = self.runner.run(batch)
+        except Exception as error:
+            self._fail([placed.call for placed in batch.steps], error)
+            return
+        self._on_done(outcomes)
+        self._measured = now = time.monotonic()
+        self.scheduler.publish(batch)
+        for call, outcome in outcomes:
+            if isinstance(outcome, Failure):
+                self.scheduler.end(call.session, outcome)
+        if self.meter:
+            self.meter.observe(predicted, now - started, now - started)
+        if emitted:
+            self._emitted.append((now, emitted))
+
+    def _train(self) -> None:
+        call, _ = self._trainer.passes[0]
+        self._due = time.monotonic() + 10 * STALL_SECONDS
+        try:
+            if outcome := self._trainer.advance():
+                self.scheduler.outcomes.append((call, outcome))
+        except Exception as error:
+            self._trainer.passes.popleft()
+            self._fail([call], error)
+
+    def _sweep(self) -> None:
+        """Lets go of the tapes and adapters that only ended sessions needed."""
+        sessions, holdings = self.scheduler.sessions, self.holdings
+        for call in self._trainer.keep(sessions.__contains__):
+            self.scheduler.outcomes.append((call, Failure("the session ended during a training pass", "lost")))
+        if len(holdings.adapters) > len(self.served):
+            needed = {*self.served, *(session.adapter for session in sessions.values())}
+            if not holdings.adapters.keys() <= needed:
+                holdings.seat(digest for digest in holdings.slots if digest in needed)
+                holdings.adapters = {digest: found for digest, found in holdings.adapters.items() if digest in needed}
+                self.runner.capture()
+
+    def _flush(self) -> None:
+        if outcomes := self.scheduler.outcomes:
+            self.scheduler.outcomes = []
+            self._on_done(outcomes)
+
+    def _install(self, digest: str, call: Call) -> None:
+        if not isinstance(call.work, Install):
+            raise SwarmError("a server of the route no longer has the adapter", "lost")
+        tensors = {name: array.tensor() for name, array in call.work.lora.tensors.items()}
+        adapter = parse_adapter(digest, call.work.lora.config, tensors, self.holdings.architecture, trained=True)
+        self.holdings.adapters[digest] = adapter
+
+    def _fail(self, calls: list[Call], error: Exception) -> None:
+        """A failure ends its session, since the steps behind it assume that it ran."""
+        if isinstance(error, SwarmError):
+            failure = Failure(str(error), error.code)
+        else:
+            log.error("a call failed", exc_info=error)
+            failure = Failure(f"a server failed: {type(error).__name__}: {error}", "internal")
+        for call in calls:
+            self.scheduler.outcomes.append((call, failure))
+            self.scheduler.end(call.session, failure)
+
+    def _time_block(self, lines: list[Line], repeats: int = 3) -> float:
+        holdings, model = self.holdings, self.holdings.architecture
+        span = holdings.span
+        if holdings.device.type == "cpu":
+            span = Span(span.start, min(span.end, span.start + PROBE_BLOCKS))
+        hidden = torch.ones(
+            sum(line.rows for line in lines), model.hidden_size, dtype=model.dtype, device=holdings.device
+        )
+        times = []
+        for _ in range(repeats):
+            started = time.perf_counter()
+            self.runner.run_blocks(span, hidden, lines, lay_out(lines, holdings.device))[0, 0].item()
+            times.append(time.perf_counter() - started)
+        return min(times) / span.size
+
+    def _probe(self, weight_seconds: float) -> None:
+        """A probe is too short for a CPU quota to bite, so the quota's share is worked out."""
+        assert self.meter
+        seconds = self._time_block(PROBE, repeats=2)
+        if self.holdings.device.type == "cpu":
+            seconds *= max(1.0, torch.get_num_threads() / devices.cpu_quota())
+        self.meter.observe(self.meter.predict(PROBE, 1), seconds, weight_seconds)
+        self._measured = time.monotonic()

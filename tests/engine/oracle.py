@@ -1,0 +1,38 @@
+"""Compares engines with a local transformers model."""
+
+import asyncio
+import random
+
+import torch
+
+from blockswarm.arrays import Array
+from blockswarm.protocol import Logits
+from blockswarm.session import Session
+
+THIRDS = [(0, 2), (2, 4), (4, 6)]
+
+
+def random_tokens(count, seed=0):
+    return random.Random(seed).choices(range(3, 272), k=count)
+
+
+async def swarm_logits(engines, tokens, prompt, adapter=None):
+    """Logits at every position: the first `prompt` tokens as a prefill, the rest one at a time."""
+    with Session(engines, adapter=adapter) as session:
+        sequence = session.sequence()
+        pieces = [tokens[:prompt], *([token] for token in tokens[prompt:])]
+        results = [await sequence.append(Array.of_tokens(piece), Logits(len(piece))) for piece in pieces]
+    return torch.cat([result.logits.tensor() for result in results]).float()
+
+
+@torch.no_grad()
+def local_logits(model, tokens):
+    return model(torch.tensor([tokens])).logits[0].float()
+
+
+async def assert_matches(engines, model, prompts=(9, 30), more=4, adapter=None, tolerance=1e-4):
+    """Runs a sequence for each prompt length, all at once."""
+    texts = [random_tokens(prompt + more, seed=prompt) for prompt in prompts]
+    runs = [swarm_logits(engines, text, len(text) - more, adapter) for text in texts]
+    for text, found in zip(texts, await asyncio.gather(*runs), strict=True):
+        torch.testing.assert_close(found, local_logits(model, text), atol=tolerance, rtol=0)

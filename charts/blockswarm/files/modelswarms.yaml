@@ -77,7 +77,7 @@ spec:
                   name:
                     description: A Hugging Face hub id, or the absolute path of a folder that every server can read.
                     maxLength: 1024
-                    pattern: ^(/.+|[A-Za-z0-9][-\w.]*(/[A-Za-z0-9_][-\w.]*)?)$
+                    pattern: ^(/.+|[A-Za-z0-9][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?)$
                     type: string
                   revision:
                     description: A branch, tag or commit. It is resolved to a commit once; status shows which.
@@ -142,7 +142,7 @@ spec:
                     source:
                       description: 'A PEFT LoRA adapter: a hub id, or the absolute path of a folder.'
                       maxLength: 1024
-                      pattern: ^(/.+|[A-Za-z0-9][-\w.]*(/[A-Za-z0-9_][-\w.]*)?)$
+                      pattern: ^(/.+|[A-Za-z0-9][-A-Za-z0-9_.]*(/[-A-Za-z0-9_.]+)?)$
                       type: string
                 x-kubernetes-list-type: map
                 x-kubernetes-list-map-keys:
@@ -315,9 +315,9 @@ spec:
                 default: {}
                 properties:
                   maxSurge:
-                    description: How many pods a pool may have above its replicas during a rollout. New weights need a whole
-                      route of their own, so if no old pod can be spared they take as many more as that needs. With 0, pods
-                      are only replaced in place.
+                    description: 'How many pods a pool may have above its replicas during a rollout. It adds more, one at
+                      a time, only while no old pod can be spared: new weights need a whole route of their own. With 0, pods
+                      are only replaced in place.'
                     minimum: 0
                     type: integer
                     default: 1

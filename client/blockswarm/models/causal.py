@@ -87,9 +87,10 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         return output
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, cache: RemoteCache | None = None, inputs_embeds: Tensor | None = None, **options: Any
+        self, input_ids: Tensor, cache: RemoteCache | None = None, inputs_embeds: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        inputs = super().prepare_inputs_for_generation(input_ids, cache=cache, inputs_embeds=inputs_embeds, **options)
+        """transformers reads this signature, the name `kwargs` included."""
+        inputs = super().prepare_inputs_for_generation(input_ids, cache=cache, inputs_embeds=inputs_embeds, **kwargs)
         if cache is not None and cache.sees_whole_text:  # stock code assumes a new token, or for drafts a new cache
             inputs["input_ids"] = input_ids[:, cache.get_seq_length() :]
         return inputs

@@ -54,7 +54,7 @@ class Adapter(nn.Module):
         return Lora(self._config_text(), {name: Array.of(weight) for name, weight in self.named_parameters()})
 
     def _config_text(self) -> str:
-        return json.dumps(self.config | {"inference_mode": True}, indent=2, sort_keys=True, default=sorted)
+        return json.dumps(self.config | {"inference_mode": True}, indent=2, sort_keys=True)
 
 
 def new_adapter(swarm: Swarm, config: Any) -> Adapter:
@@ -63,7 +63,7 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
 
     if not isinstance(config, peft.LoraConfig):
         raise SwarmError(f"an adapter is made from a peft.LoraConfig, not from a {type(config).__name__}")
-    _check_trainable(config.to_dict())
+    _check_trainable(_as_saved(config))
     if config.init_lora_weights == "eva":
         raise SwarmError("the LoRA option init_lora_weights='eva' is not supported: it needs the model's activations")
     with TemporaryDirectory() as folder:
@@ -74,7 +74,7 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
         peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     except ValueError as error:
         raise SwarmError(str(error)) from None
-    _check_trainable(config.to_dict())  # PEFT turns some targets, such as experts, into other options
+    _check_trainable(_as_saved(config))  # PEFT turns some targets, such as experts, into other options
     tensors = {}
     for name, layer in model.named_modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
@@ -90,7 +90,11 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
             for side in ("lora_A", "lora_B"):
                 tensors[f"base_model.model.{name}.{side}.weight"] = getattr(layer, side)["default"].weight
     config.base_model_name_or_path = swarm.info().name
-    return Adapter(config.to_dict(), tensors)
+    return Adapter(_as_saved(config), tensors)
+
+
+def _as_saved(config: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(config.to_dict(), default=sorted))  # sets become lists
 
 
 def _check_trainable(config: dict[str, Any]) -> None:

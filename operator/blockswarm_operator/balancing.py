@@ -1,8 +1,7 @@
 """When the servers of a version get new targets, and their next steps towards them.
 
 New servers are placed around the others. The others move at once to cover missing blocks or those of a server that
-leaves. For more copies they move only after the cooldown, and for throughput only if two searches, seconds apart, agree
-as well.
+leaves. Any other move waits for the cooldown, and one for throughput also for two searches, seconds apart, to agree.
 """
 
 from collections.abc import Sequence
@@ -78,11 +77,11 @@ def cover(version: Version, copies: int, now: float) -> Plan | None:
 def improve(
     version: Version, observation: Observation, memory: Memory, now: float
 ) -> tuple[Plan | None, Survey | None]:
-    """Looks for a placement with more copies or throughput, when the swarm is at rest."""
+    """Looks for a placement with more copies or throughput, or one that fits again, when the swarm is at rest."""
     spec, last = observation.spec, memory.survey
     cooling = memory.moved_at is not None and now - memory.moved_at < spec.rebalancing.cooldown_seconds
     arriving = any(server.starting and now - server.first_seen < START_SECONDS for server in version.servers)
-    if cooling or arriving or not version.complete or not all(server.settled for server in version.staying):
+    if cooling or arriving or not version.complete or not version.settled:
         return None, None
     candidates = _candidates(version)
     if not candidates or (last and (now - last.time < SURVEY_SECONDS or _answers(last, candidates, observation))):
@@ -92,6 +91,8 @@ def improve(
     gets = min(spec.copies, *holders(plan.targets, version.blocks))
     if gets > had:
         return replace(plan, reason=Reason.REPLICATED), None
+    if gets and not all(server.room.holds(server.span, version.blocks) for server in version.staying):
+        return replace(plan, reason=Reason.RESIZED), None
     if any(len(server.speeds) < SPEED_SAMPLES for server in version.staying) and spec.rebalancing.enabled:
         return None, Survey(now, observation.generation, [], promising=False)
     gainful = plan.after > plan.before * (1 + max(spec.rebalancing.min_gain, SPEED_DRIFT))

@@ -43,6 +43,13 @@ class Pool:
     def outdated(self, server: Server) -> bool:
         return server.pod.revision != self.revision or server.pod.cordoned
 
+    def in_order_of_leaving(self) -> list[Server]:
+        """A pod that has begun to leave comes first, so that the choice holds from round to round."""
+        return sorted(
+            (server for server in reversed(self.servers) if not server.starting),
+            key=lambda s: (not s.leaving, not self.outdated(s), not s.pod.cordoned, s.span.size > 0, s.pod.protected),
+        )
+
     @property
     def surplus(self) -> int:
         return sum(server.usable for server in self.servers) - self.replicas
@@ -52,7 +59,7 @@ class Pool:
         return sum(server.usable for server in self.fresh) >= self.replicas
 
 
-@dataclass(frozen=True)
+@dataclass
 class Departures:
     leaving: set[str]  # by uid; these are left out of the placement
     deleted: dict[str, str]  # by uid, the cause
@@ -97,21 +104,14 @@ class Rollout:
         return not self.starting and (self.observation.spec.rollout.allow_downtime or down)
 
     def departures(self) -> Departures:
-        servers = [server for pool in self.pools for server in pool.servers]
         if not any(pool.replicas for pool in self.pools):
-            return Departures(set(), {server.uid: "the swarm is scaled to zero" for server in servers}, [])
+            return Departures(set(), {s.uid: "the swarm is scaled to zero" for s in self.servers if not s.gone}, [])
         result = Departures(set(), {}, [])
         for pool in self.pools:
             result.deleted.update(self._useless(pool))
         for pool in self.pools:
             self._retire(pool, result)
-        cordoned = {server.uid for server in servers if server.pod.cordoned and server.usable}
-        for version in self.versions.values():  # with no replacement they stay, but are made free to evict
-            own = [s for s in version.servers if s.uid in cordoned and (s.leaving or not self.starting)]
-            if own and version.fits_without(result.leaving | cordoned):
-                result.leaving.update(server.uid for server in own)
-            elif not (self.starting or self.may_interrupt):
-                result.held.extend(s for s in own if s.uid not in result.leaving and s not in result.held)
+        self._vacate_cordoned(result)
         return result
 
     def creations(self, earlier: Sequence[CreatePod]) -> list[CreatePod]:
@@ -130,7 +130,7 @@ class Rollout:
         surge = self.observation.spec.rollout.max_surge
         free = pool.replicas + surge - sum(not server.pod.cordoned for server in pool.servers)
         waiting = any(server.leaving and not server.gone for server in self.servers) or self.starting
-        loading = self.current.fits_without(set()) and not all(server.settled for server in self.current.staying)
+        loading = self.current.fits_without(set()) and not self.current.settled
         if surge and not (waiting or loading) and all(server.usable for server in pool.fresh):
             free = max(free, 1)  # no old pod can be spared yet, as when new weights need a route of their own
         return max(min(pool.replicas - len(pool.fresh), free), 0)
@@ -155,35 +155,43 @@ class Rollout:
                 yield server.uid, self._cause(pool, server)
 
     def _retire(self, pool: Pool, result: Departures) -> None:
+        """Picks as many pods to leave as the pool has working pods to spare."""
         cramped = self._cramped(pool)
-        wanted = pool.surplus + cramped - sum(s.usable and s.uid in result.deleted for s in pool.servers)
+        stuck = cramped or pool.renewed  # no new pod will come to help
+        interrupt = stuck and self.may_interrupt
+        spare = pool.surplus + cramped - sum(s.usable and s.uid in result.deleted for s in pool.servers)
         extra = sum(server.uid not in result.deleted for server in pool.fresh) - pool.replicas
-        ranked = [s for s in reversed(pool.servers) if s.uid not in result.deleted and (s.usable or s.fault)]
-        ranked.sort(
-            key=lambda s: (not s.leaving, not pool.outdated(s), not s.pod.cordoned, s.span.size > 0, s.pod.protected)
-        )
-        held = []
-        for server in ranked:
-            fresh = not pool.outdated(server)
-            due = wanted > 0 if server.usable else wanted >= 0
-            if not due or (fresh and extra <= 0) or (server.pod.cordoned and cramped and wanted == 1):
+        needed = []
+        for server in pool.in_order_of_leaving():
+            fresh, version = not pool.outdated(server), self.versions[server.version]
+            if server.uid in result.deleted or spare < server.usable or (fresh and extra <= 0):
                 continue
-            interrupt = self.may_interrupt and (cramped or pool.renewed)
-            version = self.versions[server.version]
-            if not (interrupt or self._superseded(server) or version.fits_without(result.leaving | {server.uid})):
-                held.append(server)
+            if server.pod.cordoned and cramped and spare == 1:  # its GPU would be of no use to the new pod
                 continue
-            wanted, extra = wanted - server.usable, extra - fresh
+            dispensable = interrupt or self._superseded(server)
+            if not (dispensable or version.fits_without(result.leaving | {server.uid})):
+                needed.append(server)
+                continue
+            spare, extra = spare - server.usable, extra - fresh
             result.leaving.add(server.uid)
-            # It waits one round as `leaving`, so that the others have their new targets.
-            if server.leaving and all(s.settled for s in chain(version.staying, self.current.staying)):
-                if interrupt or self._superseded(server) or self._covered(server, result):
+            # Only after a round as `leaving` do the others have the targets that make up for it.
+            if server.leaving and version.settled and self.current.settled:
+                if dispensable or self._covered(server, result):
                     result.deleted[server.uid] = self._cause(pool, server)
                 else:
                     result.held.append(server)
-        stuck = (cramped or pool.renewed) and not self.starting and all(s.settled for s in self.current.staying)
-        if wanted > 0 and stuck and not any(server.uid in result.leaving for server in pool.servers):
-            result.held.extend(held)
+        busy = self.starting or not self.current.settled or any(s.uid in result.leaving for s in pool.servers)
+        if spare > 0 and stuck and not busy:
+            result.held.extend(needed)
+
+    def _vacate_cordoned(self, result: Departures) -> None:
+        """A pod that gets no replacement stays, but the others take over its blocks, so that it can be evicted."""
+        for version in self.versions.values():
+            cordoned = [server for server in version.servers if server.pod.cordoned and server.usable]
+            if version.fits_without(result.leaving | {server.uid for server in cordoned}):
+                result.leaving.update(server.uid for server in cordoned if server.leaving or not self.starting)
+            elif not (self.starting or self.may_interrupt):
+                result.held.extend(s for s in cordoned if s.uid not in result.leaving and s not in result.held)
 
     def _cramped(self, pool: Pool) -> bool:
         """Whether a new pod can start only after an old one has gone."""

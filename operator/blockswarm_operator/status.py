@@ -49,6 +49,7 @@ class Reason(StrEnum):
     PLACED = "Placed"
     REPAIRED = "Repaired"
     REPLICATED = "Replicated"
+    RESIZED = "Resized"
     REBALANCED = "Rebalanced"
     HANDED_OVER = "HandedOver"
     POD_DELETED = "PodDeleted"

@@ -54,6 +54,10 @@ class Version:
     def staying(self) -> list[Server]:
         return [server for server in self.servers if server.usable and not server.leaving]
 
+    @cached_property
+    def settled(self) -> bool:
+        return all(server.settled for server in self.staying)
+
     def fits_without(self, uids: set[str]) -> bool:
         rooms = [server.room for server in self.servers if server.usable and server.uid not in uids]
         return self.blocks > 0 and can_cover(rooms, self.blocks)

@@ -15,6 +15,7 @@ _PURPOSES = {
     Reason.REPAIRED: "Moving blocks to cover missing ones",
     Reason.HANDED_OVER: "Moving blocks to take over from a pod that leaves",
     Reason.REPLICATED: "Moving blocks to give each more copies",
+    Reason.RESIZED: "Moving blocks off a server that has less room than before",
     Reason.REBALANCED: "Moving blocks to raise throughput",
 }
 

@@ -51,6 +51,7 @@ def play(seed):
         head=rng.choice([0, 3]),
         seed=seed,
         noise=0.05,
+        lag=rng.choice([0, 0, 2]),
         servers={"replicas": rng.randint(2, 5)},
         rollout={"maxSurge": rng.choice([0, 1, 1, 2])},
         rebalancing={"cooldownSeconds": 10},

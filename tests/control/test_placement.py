@@ -208,3 +208,12 @@ def test_a_new_operator_waits_for_a_late_first_report():
     cluster["server-0"].silent = True
     cluster.run(2)["server-0"].silent = False
     assert not spans_asked(cluster.settle())
+
+
+def test_a_server_that_loses_room_sheds_blocks_only_if_the_model_still_fits():
+    cluster = swarm(2, max_blocks=20)
+    cluster["server-0"].gpu.blocks = 9
+    assert cluster.settle().spans == [Span(0, 20), Span(10, 30)]
+    cluster["server-0"].gpu.blocks = 12
+    assert cluster.settle().spans == [Span(0, 12), Span(10, 30)]
+    assert len(cluster.happened(Reason.RESIZED)) == 1

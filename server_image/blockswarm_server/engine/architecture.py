@@ -57,7 +57,7 @@ class Architecture:
 
     def rope_offset(self, length: int) -> int:
         """Where the positions of a sequence of this length start in the rope table."""
-        return self.short_context if length > self.short_context else 0
+        return self.short_context if self.short_context < min(length, self.max_context) else 0
 
     def _rope(self, layer_type: str, device: torch.device) -> Tensor | None:
         """Cosines and sines, [positions, 2, dim]. A table cannot make one request's rope depend on its neighbours."""

@@ -78,11 +78,13 @@ class Cluster:
         """What a person would look at when a story goes wrong."""
         parts = [
             self.kubectl("get", "pods", "--output=wide"),
-            self.kubectl("events"),
+            "\n".join(
+                line for line in self.kubectl("events").splitlines() if "Normal" not in line or "ModelSwarm" in line
+            ),
             json.dumps([swarm.get("status") for swarm in self.list("modelswarms")], indent=1),
         ]
         for pod in self.list("pods"):
-            logs = self.command("kubectl", "logs", "--prefix", "--tail=40", pod["metadata"]["name"])
+            logs = self.command("kubectl", "logs", "--prefix", "--tail=25", pod["metadata"]["name"])
             parts.append(subprocess.run(logs, capture_output=True, text=True).stdout)
         return "\n".join(parts)
 

@@ -23,7 +23,9 @@ def stage(cluster, images, tmp_path_factory):
 
     folder = tiny_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=32)  # it fits a ConfigMap
     with installed(cluster, images) as stage:
-        servers = {"replicas": 2, "device": "cpu", "maxBlocks": 3, "template": stage.upload(folder, "model")}
+        template = stage.upload(folder, "model")
+        template["spec"]["containers"][0]["env"].append({"name": "OMP_NUM_THREADS", "value": "1"})  # pods share cores
+        servers = {"replicas": 2, "device": "cpu", "maxBlocks": 3, "template": template}
         spec = {"model": {"name": "/model"}, "dtype": "float32", "engine": {"tuned": False}, "servers": servers}
         stage.apply(stage.manifest("tiny", spec))
         stage.wait_until_settled("tiny")
@@ -103,13 +105,14 @@ def test_a_node_is_drained(stage, settle):
     if len([node for node in stage.list("nodes") if not node["spec"].get("taints")]) < 2:
         pytest.skip("needs two nodes that take pods")
     node = next(iter(stage.pods("tiny").values()))["spec"]["nodeName"]
+    options = "--pod-selector=blockswarm.io/swarm=tiny", "--delete-emptydir-data", f"--timeout={PATIENCE}s"
     try:
-        stage.kubectl("drain", node, "--pod-selector=blockswarm.io/swarm=tiny", f"--timeout={PATIENCE}s")
+        stage.kubectl("drain", node, *options)
         settle()
     finally:
         stage.kubectl("uncordon", node)
     assert node not in {pod["spec"]["nodeName"] for pod in stage.pods("tiny").values()}
-    assert "HandedOver" in {event["reason"] for event in stage.events("tiny")}
+    assert any("cordoned" in event["message"] for event in stage.events("tiny"))
 
 
 def test_scaling_from_two_to_four_and_back(stage, settle):

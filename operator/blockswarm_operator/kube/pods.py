@@ -141,4 +141,5 @@ def _probe(path: str, period: int, failures: int) -> Object:
 
 def _templated(pod: Object, template: Object, labels: dict[str, str]) -> Object:
     """The operator's own labels win, since it finds its pods by them."""
-    return merge(merge({"spec": pod}, template), {"metadata": {"labels": labels}})
+    scratch = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "tmp,cache"}
+    return merge(merge({"metadata": {"annotations": scratch}, "spec": pod}, template), {"metadata": {"labels": labels}})

@@ -142,14 +142,14 @@ class Worker:
         """A refused dependent, such as a gateway with a bad template, does not hold up the care of the servers."""
         context, writer = self._context, self._writer
         self._refusal = None
+        with self._noting_refusal():
+            await writer.ensure_secrets()
         # The budget grows before pods come under it, and shrinks a round after they have left.
         protected = {pod.uid for pod in observation.pods if pod.protected and not pod.terminating}
         protected |= {step.uid for step in steps if isinstance(step, Protect) and step.protected}
         for wanted in (*dependents(self.owner, spec, context.installation), server_budget(self.owner, len(protected))):
             with self._noting_refusal():
                 await writer.ensure(wanted)
-        with self._noting_refusal():
-            await writer.ensure_secrets()
         with self._noting_refusal():
             for step in steps:
                 if isinstance(step, CreatePod):

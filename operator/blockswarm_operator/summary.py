@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
+from blockswarm.protocol import Span
 from blockswarm_operator.observation import Trouble
-from blockswarm_operator.placement.coverage import common, holders
+from blockswarm_operator.placement.coverage import common, holders, missing
 from blockswarm_operator.placement.throughput import bottleneck, throughput
 from blockswarm_operator.rollout import Rollout
 from blockswarm_operator.servers import Server
@@ -166,22 +167,24 @@ def _ready(swarm: Rollout) -> Verdict:
             cause = f" {quoted(observation.trouble.message)}" if observation.trouble else ""
             return Verdict(False, Reason.GATEWAY_UNAVAILABLE, f"Every block is served, but no gateway is ready.{cause}")
         return Verdict(True, Reason.SERVING, f"All {current.blocks} blocks are served.")
-    lack = (
-        f"Blocks {listed(current.missing)} of {current.blocks} are not served"
-        if current.blocks
-        else "No block is served"
-    )
-    if any(version.blocks and not version.missing for version in swarm.versions.values()):
-        lack += " with the new weights; the earlier ones still serve"
+    lack = _lack(swarm, current.missing)
     if current.fits_without(set()):
         return Verdict(False, Reason.LOADING, f"{lack}. They are loading.")
     if fault := _fault(current.servers) or observation.trouble:
         return Verdict(False, fault.reason, f"{lack}. {fault.message}")
     if swarm.starting or any(len(pool.fresh) < pool.replicas for pool in swarm.pools):
         return Verdict(False, Reason.STARTING, f"{lack}. Servers are starting.")
-    held = sum(server.span.size for server in current.servers if server.usable)
+    spans = [server.span for server in current.servers if server.usable]
+    lack = _lack(swarm, missing(spans, current.blocks))  # leaves out those that are only loading
+    room = f"The servers have room for {sum(span.size for span in spans)} blocks."
     advice = "Add replicas, raise maxBlocks or the memory, lower cacheTokens, or quantize."
-    return Verdict(False, Reason.INSUFFICIENT_MEMORY, f"{lack}. The servers have room for {held} blocks. {advice}")
+    return Verdict(False, Reason.INSUFFICIENT_MEMORY, f"{lack}. {room} {advice}")
+
+
+def _lack(swarm: Rollout, spans: Sequence[Span]) -> str:
+    lack = f"Blocks {listed(spans)} of {swarm.current.blocks} are not served" if spans else "No block is served"
+    earlier = any(version.blocks and not version.missing for version in swarm.versions.values())
+    return f"{lack} with the new weights; the earlier ones still serve" if earlier else lack
 
 
 def _progressing(swarm: Rollout, held: Sequence[Server]) -> Verdict:

@@ -63,6 +63,7 @@ def test_too_little_memory_names_the_missing_blocks():
         "Blocks 20:30 of 30 are not served. The servers have room for 20 blocks."
     )
     assert (cluster.status.coverage, cluster.status.missing_blocks) == ("20/30", "20:30")
+    assert [event.message for event in cluster.events if event.warning] == [cluster.message("Ready")]
 
 
 def test_a_gpu_too_small_for_one_block():

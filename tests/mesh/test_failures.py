@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import aiohttp
 import psutil
@@ -21,16 +22,18 @@ from blockswarm_operator.control import Load, Speed
 from blockswarm_server.calls import Call, Release
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
-from blockswarm_server.mesh.messages import GATEWAY_PATH, Status
+from blockswarm_server.mesh.messages import GATEWAY_PATH, SERVER_PATIENCE_SECONDS, Status
 from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
-from tests.support.swarm import PATIENCE, LocalSwarm, free_port
+from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
 IDLE = (0, 0)
 
 
 @pytest.fixture(scope="module")
 def swarm(tiny_llama):
-    with LocalSwarm(tiny_llama, [IDLE] * 4, gateways=2, cache_tokens=1024) as swarm:
+    swarm = LocalSwarm(tiny_llama, [IDLE] * 4, gateways=2, cache_tokens=1024)
+    swarm.server_command = (str(Path(__file__).with_name("slowed_server.py")),)
+    with swarm:
         yield swarm
 
 
@@ -90,7 +93,7 @@ async def test_a_session_leaves_a_faulty_server_and_others_carry_on(swarm, conne
         await bystander.write(5)
         async with faulty_server(swarm, span):
             assert await writer.write(12) == await bystander.write(7) == expected
-        assert writer.failovers > 0 == bystander.failovers
+        assert writer.failovers and not bystander.failovers
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
@@ -105,11 +108,26 @@ async def test_two_shorter_spans_take_over_in_mid_generation(swarm, connection, 
             assert await exit_code(victim) == 0
         assert await writer.write(7) == expected
         await bystander.sequence().append(Array.of_tokens(PROMPT), Hidden())
-        assert writer.failovers > 0 == bystander.failovers
+        assert writer.failovers and not bystander.failovers
     if number == signal.SIGSTOP:
         victim.signal(signal.SIGCONT)
     await asyncio.to_thread(swarm.settle)
     await until(swarm, cache_is_free)
+
+
+async def test_a_busy_server_keeps_its_sessions_and_a_hung_one_loses_them(swarm, connection, expected):
+    victim, *_ = await arrange(swarm, (0, 6))
+    delay = swarm.folder / f"{victim.name}.delay"
+    with Writer(connection) as writer:
+        await writer.write(4)
+        await arrange(swarm, (0, 6), (0, 6))
+        replace_file(delay, str(SERVER_PATIENCE_SECONDS + 1).encode())
+        await writer.write(1)
+        assert (writer.failovers, await status_of(f"{victim.probe_url}/healthz")) == (0, 200)
+        replace_file(delay, b"inf")
+        assert await writer.write(7) == expected
+        assert (writer.failovers, await status_of(f"{victim.probe_url}/healthz")) == (1, 503)
+    victim.signal(signal.SIGKILL)
 
 
 async def test_a_session_follows_blocks_that_move(swarm, connection, expected):

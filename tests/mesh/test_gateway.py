@@ -8,7 +8,10 @@ import time
 import aiohttp
 import psutil
 import pytest
+import torch
 from msgspec import msgpack
+from peft import LoraConfig, get_peft_model
+from prometheus_client.parser import text_string_to_metric_families
 
 from blockswarm import wire
 from blockswarm.arrays import Array
@@ -16,10 +19,12 @@ from blockswarm.connection import Connection
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import Install, Logits, Lora, Reuse, RouteRequest, Sample, Sampling, Step
 from blockswarm.relayed import RELAY_PATH, Answer, Open, Run
+from blockswarm.session import Session
 from blockswarm_server.gateway.fleet import MAX_ROUTES
 from blockswarm_server.mesh.keyring import Keyring
 from blockswarm_server.mesh.messages import GATEWAY_PATH, SEED_PATH
 from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
+from tests.support.models import reference_model
 from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
 CACHE_TOKENS = 128
@@ -120,7 +125,7 @@ async def test_what_cannot_fit_is_refused_and_the_next_request_served(connection
     for options, code, cause in [
         ({"length": CACHE_TOKENS + 1}, "too_large", "cache of 128"),
         ({"length": 201}, "invalid", "context of 200"),
-        ({"adapter": "sql"}, "not_found", "no adapter is named 'sql'"),
+        ({"adapter": "slq"}, "not_found", "no adapter is named 'slq'"),
     ]:
         with Writer(connection, timeout=10_000, **options) as writer:
             got_code, message = await refusal(writer.write(1))
@@ -136,6 +141,51 @@ async def test_a_repeated_prompt_comes_from_the_cache_with_the_same_answer(conne
             runs.append((await writer.write(5), writer.reused))
     assert [reused for _, reused in runs] == [0, 32, 16]
     assert runs[0][0] == runs[1][0]
+
+
+async def test_prometheus_sees_tokens_hits_and_cache(swarm, connection):
+    async def scrape(url):
+        async with aiohttp.request("GET", f"{url}/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return {sample.name: sample.value for family in families for sample in family.samples}
+
+    before = await scrape(swarm.url)
+    for _ in range(2):
+        with Writer(connection, [8, *PROMPT]) as writer:
+            await writer.write(3)
+    after = await scrape(swarm.gateways[0].probe_url)
+    rises = {
+        "first_token_seconds_count": 2,
+        "between_tokens_seconds_count": 4,
+        "prefix_lookup_tokens_total": 64,
+        "prefix_hit_tokens_total": 32,
+        "failovers_total": 0,
+    }
+    assert {name: after[f"blockswarm_gateway_{name}"] - before[f"blockswarm_gateway_{name}"] for name in rises} == rises
+    server = await scrape(swarm.servers[0].probe_url)
+    assert (server["blockswarm_engine_cache_tokens"], server["blockswarm_engine_serving_blocks"]) == (CACHE_TOKENS, 3)
+
+
+async def test_a_replaced_adapter_serves_new_requests_and_ends_old_sessions(swarm, connection, tiny_llama, tmp_path):
+    async def serve(seed):
+        torch.manual_seed(seed)
+        config = LoraConfig(r=4, lora_alpha=32, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        model = get_peft_model(reference_model(tiny_llama), config)
+        model.save_pretrained(tmp_path / str(seed))
+        earlier = swarm.status()["servers"][0]["adapters"].get("sql")
+        for server in swarm.servers:
+            server.assign(server.assignment.span, {"sql": tmp_path / str(seed)})
+        await until(swarm, lambda status: all(s["adapters"].get("sql", earlier) != earlier for s in status["servers"]))
+        return model(torch.tensor([PROMPT])).logits[0, -1:].detach()
+
+    with Session(connection, adapter="sql") as old, Session(connection, adapter="sql") as new:
+        for seed, session in enumerate([old, new]):
+            wanted = await serve(seed)
+            result = await session.sequence().append(Array.of_tokens(PROMPT), Logits())
+            assert result.reused == 0
+            torch.testing.assert_close(result.logits.tensor(), wanted, atol=1e-4, rtol=0)
+        code, message = await refusal(connection.open(RouteRequest(adapter="sql", pin=old.pin), PATIENCE))
+    assert code == "changed" and "'sql' was replaced" in message
 
 
 @pytest.mark.parametrize("work", [Reuse(0, [b"key"]), Install(Lora("{}", {})), ids(range(16), page_keys=[b"key"])])
@@ -176,11 +226,11 @@ async def test_a_value_that_breaks_the_protocol_fails_only_its_own_call(connecti
 async def test_requests_that_wait_for_a_full_cache_fail_at_their_deadline(swarm, connection):
     await until(swarm, cache_is_free)
     holder = await connection.open(RouteRequest(), PATIENCE)
-    await holder.run([ids([1] * (CACHE_TOKENS - 1))], PATIENCE)
+    await holder.run([ids([1] * (CACHE_TOKENS - 8))], PATIENCE)
 
     async def keep_busy():
         while True:
-            await holder.run([ids([1], CACHE_TOKENS - 1)], PATIENCE)
+            await holder.run([ids([1], CACHE_TOKENS - 8)], PATIENCE)
 
     async def wait():
         route = await connection.open(RouteRequest(), PATIENCE)
@@ -227,7 +277,7 @@ async def test_malformed_frames_and_bodies_leave_the_swarm_serving(swarm, http, 
             data[chance.randrange(len(data))] = chance.choice([chance.randrange(128), chance.randrange(256)])
         return bytes(data)
 
-    async def attack(rounds):
+    async def damage(rounds):
         for _ in range(rounds):
             async with await wire.dial(http, RELAY_PATH) as socket:
                 await socket.send_bytes(frames[0])
@@ -239,9 +289,9 @@ async def test_malformed_frames_and_bodies_leave_the_swarm_serving(swarm, http, 
     def memory():
         return [psutil.Process(process.pid).memory_info().rss for process in swarm.gateways + swarm.servers]
 
-    await attack(500)
+    await damage(500)
     before = memory()
-    await attack(4500)
+    await damage(4500)
     assert all(now - then < 20 << 20 for now, then in zip(memory(), before, strict=True))
     await until(swarm, cache_is_free)
     with Writer(connection) as writer:

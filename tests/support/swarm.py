@@ -88,6 +88,7 @@ class Process:
             control.SETTINGS_VARIABLE: msgspec.json.encode(self.settings).decode(),
             control.NAME_VARIABLE: self.name,
             control.HOST_VARIABLE: "127.0.0.1",
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # servers share the cores
             "TMPDIR": str(self._folder),
             "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR")
             or f"{tempfile.gettempdir()}/blockswarm-tests-inductor",

@@ -15,7 +15,7 @@ from blockswarm_server.gateway import api
 from blockswarm_server.gateway.errors import answer_errors
 from blockswarm_server.gateway.fleet import Fleet
 from blockswarm_server.gateway.relay import Relay
-from blockswarm_server.mesh.member import probe
+from blockswarm_server.mesh.probes import metrics, probe
 from blockswarm_server.mesh.watched import WatchedFile, secrets_in
 
 BODY_BYTES = 16 << 20
@@ -31,7 +31,7 @@ def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Appl
         return web.Response(body=msgspec.json.encode(_overview(fleet, settings)), content_type="application/json")
 
     app = web.Application(middlewares=[answer_errors, _require_token(settings.token_file)], client_max_size=BODY_BYTES)
-    app.add_routes([probe("/healthz", lambda: None), probe("/readyz", unready)])
+    app.add_routes([probe("/healthz"), probe("/readyz", unready), metrics(fleet.metrics.registry)])
     app.add_routes([web.get("/v1/swarm", swarm), web.get(RELAY_PATH, relay.serve)])
     app.add_routes(api.routes(fleet, settings))
     return app

@@ -82,7 +82,7 @@ def choose(
     entries: Sequence[Entry],
     request: RouteRequest,
     own_digest: str | None = None,
-    routes: Sequence[OpenRoute] = (),
+    routes: Iterable[OpenRoute] = (),
     prefer: tuple[Hop, ...] = (),
 ) -> Choice | str:
     """Returns a route, or what it waits for. Raises `SwarmError` where waiting would not help.
@@ -121,7 +121,7 @@ def _choose_in(
     version: Version,
     request: RouteRequest,
     own_digest: str | None,
-    routes: Sequence[OpenRoute],
+    routes: Iterable[OpenRoute],
     prefer: tuple[Hop, ...],
 ) -> Choice | str:
     model, span = version.model, request.blocks

@@ -40,6 +40,8 @@ async def answer_errors(request: web.Request, handler: Handler) -> web.StreamRes
         body = error_body(SwarmError(f"{request.method} {request.path}: {refusal.text}", code))
         allowed = {"Allow": refusal.headers["Allow"]} if "Allow" in refusal.headers else None
         return web.json_response(body, status=refusal.status, headers=allowed)
+    except ConnectionResetError:  # the client has left
+        return web.Response(status=499)
     except Exception:
         if request.writer.output_size or request.transport is None:  # too late for another response
             raise

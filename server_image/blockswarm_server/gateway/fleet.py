@@ -20,7 +20,6 @@ from blockswarm_server.gateway.files import ModelFiles
 from blockswarm_server.gateway.prefix import Affinity, PageNamer
 from blockswarm_server.gateway.roster import Roster
 from blockswarm_server.gateway.route import Exchange, ServerRoute
-from blockswarm_server.gateway.routing import OpenRoute
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
 
@@ -46,6 +45,9 @@ class Fleet:
         self._change = asyncio.Event()
         self._waiting = 0
         self._version: Version | None = None
+        self.metrics = self._exchange.metrics
+        self.metrics.open_routes.set_function(lambda: len(self._exchange.routes))
+        self.metrics.waiting.set_function(lambda: self._waiting)
 
     @property
     def reports(self) -> list[Report]:
@@ -95,8 +97,8 @@ class Fleet:
         marks = list(Affinity.marks(name, request.prefix)) if caching and request.prefix else []
 
         async def attempt() -> ServerRoute | str:
-            routes = [OpenRoute(route.hops, route.request.bulk) for route in self._exchange.routes]
-            choice = catalog.choose(self._roster.entries, request, digest, routes, self._affinity.recall(marks))
+            prefer = self._affinity.recall(marks)
+            choice = catalog.choose(self._roster.entries, request, digest, self._exchange.traffic, prefer)
             if not isinstance(choice, Choice):
                 return choice
             self._affinity.remember(marks, choice.hops)

@@ -12,7 +12,8 @@ from blockswarm_server.gateway.app import build_app
 from blockswarm_server.gateway.fleet import Fleet
 from blockswarm_server.gateway.relay import Relay
 from blockswarm_server.mesh.discovery import Discovery
-from blockswarm_server.mesh.member import Member, join_address, probe
+from blockswarm_server.mesh.member import Member, join_address
+from blockswarm_server.mesh.probes import metrics, probe
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +27,9 @@ async def serve(settings: GatewaySettings, member: Member, stopping: asyncio.Eve
     app = build_app(fleet, relay, settings)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=DRAIN_SECONDS)
     await runner.setup()
-    probes = [probe("/healthz", lambda: None), probe("/readyz", lambda: None if runner.sites else "not accepting")]
+    probes = [probe("/healthz"), probe("/readyz", lambda: None if runner.sites else "not accepting")]
     async with (
-        member.listen(settings.mesh.probe_port, probes),
+        member.listen(settings.mesh.probe_port, [*probes, metrics(fleet.metrics.registry)]),
         member.listen(settings.mesh.port, [discovery.seed_route()], member.keyring.listening()),
         asyncio.TaskGroup() as tasks,
     ):

@@ -7,7 +7,7 @@ batch that caused it gets the cause, and every other is told "lost", so that its
 import asyncio
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,16 +17,19 @@ from msgspec.structs import replace
 
 from blockswarm import wire
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import Backward, Failure, Result, Reuse, RouteRequest, Step, Work
+from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Result, Reuse, RouteRequest, Step, Work
 from blockswarm_server.calls import Call, Release, Reply
 from blockswarm_server.gateway.catalog import Choice
+from blockswarm_server.gateway.metrics import Metrics
 from blockswarm_server.gateway.prefix import Lookup, PageNamer, trim
+from blockswarm_server.gateway.routing import OpenRoute
 
 MAX_WORKS = 65536  # in flight on one route
 GRACE_SECONDS = 0.5  # lets a server's own timeout, which knows the cause, come first
 
 Done = Callable[[list[Result] | Failure], None]
 _NOTHING = Result()
+_CLOSED = Failure("the route is closed", "lost")
 
 
 @dataclass(eq=False, slots=True)
@@ -47,9 +50,21 @@ class Exchange:
 
     def __init__(self, origin: str) -> None:
         self.origin = origin
+        self.metrics = Metrics()
         self.routes: set[ServerRoute] = set()
+        self.traffic: Counter[OpenRoute] = Counter()  # the same, as routing sees them
         self.ids: Iterator[int] = count()
         self.calls: dict[int, tuple[_Batch, list[Result], int]] = {}  # with where each result goes
+
+    def add(self, route: "ServerRoute") -> None:
+        self.routes.add(route)
+        self.traffic[OpenRoute(route.hops, route.request.bulk)] += 1
+
+    def remove(self, route: "ServerRoute") -> None:
+        self.routes.remove(route)
+        self.traffic[key := OpenRoute(route.hops, route.request.bulk)] -= 1
+        if not self.traffic[key]:
+            del self.traffic[key]
 
     def deliver(self, reply: Reply) -> None:
         if (call := self.calls.pop(reply.id, None)) is None:
@@ -85,8 +100,9 @@ class ServerRoute:
         self._held: deque[_Batch] = deque()  # while a lookup is out, later batches wait behind it
         self._looking_up = False
         self._works = 0
+        self._latency, self._last_token = exchange.metrics.first_token, time.monotonic()
         self._lost: Failure | None = None
-        exchange.routes.add(self)
+        exchange.add(self)
 
     @property
     def is_busy(self) -> bool:
@@ -123,7 +139,7 @@ class ServerRoute:
             self._tell_servers(Release(self._session, list(sequences)))
 
     def close(self) -> None:
-        self.lose("the route is closed")
+        self.fail(_CLOSED)
 
     def lose(self, reason: str) -> None:
         self.fail(Failure(reason, "lost"))
@@ -132,7 +148,9 @@ class ServerRoute:
         if self._lost:
             return
         self._lost = Failure(failure.message, "lost")
-        self._exchange.routes.discard(self)
+        self._exchange.remove(self)
+        if failure.code == "lost" and failure is not _CLOSED:
+            self._exchange.metrics.failovers.inc()
         self._tell_servers(Release(self._session))
         self._held.clear()
         batches, self._batches, self._pages = self._batches, {}, None
@@ -168,6 +186,8 @@ class ServerRoute:
         works = dict(enumerate(batch.works))
         reused = {}
         for lookup, result in zip(lookups, found, strict=True):
+            self._exchange.metrics.looked_up.inc(len(lookup.keys) * PAGE_TOKENS)
+            self._exchange.metrics.reused.inc(result.reused)
             for index in lookup.steps:
                 step = works[index]
                 assert isinstance(step, Step)
@@ -210,6 +230,10 @@ class ServerRoute:
         batch.then = None
         for index, tokens in reused.items():
             batch.results[index] = replace(batch.results[index], reused=tokens)
+        if batch.results and (batch.results[-1].tokens or batch.results[-1].logits):
+            now = time.monotonic()
+            self._latency.observe(now - self._last_token)
+            self._latency, self._last_token = self._exchange.metrics.between_tokens, now
         batch.done(batch.results)
 
     def _tell_servers(self, release: Release) -> None:

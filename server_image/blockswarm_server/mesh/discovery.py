@@ -34,6 +34,7 @@ READ_SECONDS = 5.0
 SEEK_SECONDS = 1.0  # between a server's looks at the seeds
 HURRY_SECONDS = 0.25  # the same, while a gateway has yet to find it
 ANSWER_SECONDS = 2.0
+SEARCH_SECONDS = 10.0  # hivemind waits for ever on a search whose own task has failed
 
 
 class SignedRecords(RecordValidatorBase):
@@ -77,8 +78,10 @@ class Discovery:
                 unknown = any(seed.incarnation not in linked for seed in seeds)
                 if seeds and (unknown or time.monotonic() > renewal):
                     await self._meet(node, seeds)
-                    expiry = time.time() + RECORD_SECONDS
-                    await node.store(SERVERS_KEY, self._member.incarnation, expiry, subkey=self._member.address)
+                    member, expiry = self._member, time.time() + RECORD_SECONDS
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(SEARCH_SECONDS):
+                            await node.store(SERVERS_KEY, member.incarnation, expiry, subkey=member.address)
                     renewal = time.monotonic() + RENEW_SECONDS
                 await asyncio.sleep(HURRY_SECONDS if unknown or not seeds else SEEK_SECONDS)
 
@@ -94,9 +97,11 @@ class Discovery:
 
         async def keep_reading(node: DHTNode) -> None:
             while True:
-                entry = await node.get(SERVERS_KEY, latest=True)
-                found({address: record.value for address, record in entry.value.items()} if entry else {})
+                with suppress(TimeoutError):
+                    entry = await asyncio.wait_for(node.get(SERVERS_KEY, latest=True), SEARCH_SECONDS)
+                    found({address: record.value for address, record in entry.value.items()} if entry else {})
                 self._records.arrived.clear()
+                await asyncio.sleep(HURRY_SECONDS)  # however many servers announce themselves
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._records.arrived.wait(), READ_SECONDS)
 

@@ -10,7 +10,7 @@ import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from ssl import SSLContext
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
 import aiohttp
 import msgspec
@@ -87,17 +87,7 @@ def packed(value: msgspec.Struct) -> web.Response:
     return web.Response(body=msgspec.msgpack.encode(value))
 
 
-def probe(path: str, fault: Callable[[], str | None]) -> web.RouteDef:
-    """Answers 200, or 503 with the fault."""
-
-    async def handle(_request: web.Request) -> web.Response:
-        text = fault()
-        return web.Response(status=503 if text else 200, text=f"{text or 'ok'}\n")
-
-    return web.get(path, handle)
-
-
-def run_member(kind: type[Any], serve: Callable[[Any, Member, asyncio.Event], Awaitable[None]]) -> None:
+def run_member(kind: type[T], serve: Callable[[T, Member, asyncio.Event], Awaitable[None]]) -> NoReturn:
     """Runs `serve(settings, member, stopping)` as this process, with settings of `kind` from the environment."""
     try:
         settings = msgspec.json.decode(os.environ.get(SETTINGS_VARIABLE, ""), type=kind)
@@ -119,3 +109,4 @@ def run_member(kind: type[Any], serve: Callable[[Any, Member, asyncio.Event], Aw
 
     gc.freeze()  # what has been imported stays, and a collection that walked it would pause every stream
     uvloop.run(main())
+    os._exit(0)  # an orderly exit would wait for, or crash in, a thread that is loading or compiling

@@ -5,12 +5,12 @@ import logging
 from contextlib import suppress
 
 import msgspec
-from aiohttp import web
 
 from blockswarm_operator.control import Assignment, ServerSettings
 from blockswarm_server.mesh.discovery import Discovery
-from blockswarm_server.mesh.member import Member, probe
+from blockswarm_server.mesh.member import Member
 from blockswarm_server.mesh.watched import WatchedFile
+from blockswarm_server.server.probes import probes
 from blockswarm_server.server.shell import Shell
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ async def serve(settings: ServerSettings, member: Member, stopping: asyncio.Even
     shell = Shell(member, settings.engine)
     assignment = WatchedFile(settings.assignment_file, _parse_assignment)
     async with (
-        member.listen(settings.mesh.probe_port, _probes(shell)),
+        member.listen(settings.mesh.probe_port, probes(shell.report)),
         member.listen(settings.mesh.port, shell.routes(), member.keyring.listening()),
         asyncio.TaskGroup() as tasks,
     ):
@@ -69,18 +69,3 @@ async def _drain(shell: Shell) -> None:
                     break
     with suppress(TimeoutError):
         await asyncio.wait_for(shell.close(), FLUSH_SECONDS)
-
-
-def _probes(shell: Shell) -> list[web.RouteDef]:
-    def stall() -> str | None:
-        problem = shell.report().problem
-        return problem.message if problem and problem.reason == "ComputeStalled" else None
-
-    def unready() -> str | None:
-        state = shell.report().state
-        return stall() if state == "serving" else state
-
-    async def report(_request: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(shell.report()), content_type="application/json")
-
-    return [probe("/healthz", stall), probe("/readyz", unready), web.get("/report", report)]

@@ -1,0 +1,41 @@
+"""What a server shows on its probe port, to the kubelet, the operator and Prometheus. All of it is its report."""
+
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Gauge
+
+from blockswarm_operator.control import Report
+from blockswarm_server.mesh.probes import metrics, probe
+
+_GAUGES: dict[str, tuple[str, Callable[[Report], float]]] = {
+    "sessions": ("Sessions that the server holds.", lambda r: r.load.sessions),
+    "queued_calls": ("Calls that wait for cache or their turn.", lambda r: r.load.queued),
+    "cache_tokens": ("The KV cache's size.", lambda r: r.load.cache_tokens),
+    "free_cache_tokens": ("The KV cache that no session holds.", lambda r: r.load.free_tokens),
+    "tokens_per_second": ("Tokens that leave the model's last block here.", lambda r: r.load.tokens_per_second),
+    "capacity": ("Block-tokens a second in full batches.", lambda r: r.speed.capacity if r.speed else 0),
+    "serving_blocks": ("Blocks that are open to new routes.", lambda r: r.serving.size),
+}
+
+
+def probes(report: Callable[[], Report]) -> list[web.RouteDef]:
+    def stall() -> str | None:
+        problem = report().problem
+        return problem.message if problem and problem.reason == "ComputeStalled" else None
+
+    def unready() -> str | None:
+        state = report().state
+        return stall() if state == "serving" else state
+
+    async def show(_request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(report()), content_type="application/json")
+
+    def add_gauge(name: str, meaning: str, read: Callable[[Report], float]) -> None:
+        Gauge(f"blockswarm_engine_{name}", meaning, registry=registry).set_function(lambda: read(report()))
+
+    registry = CollectorRegistry()
+    for name, (meaning, read) in _GAUGES.items():
+        add_gauge(name, meaning, read)
+    return [probe("/healthz", stall), probe("/readyz", unready), web.get("/report", show), metrics(registry)]

@@ -1,7 +1,7 @@
 """The kernels for CPUs: written in Python, compiled by LLVM for the host, and called by torch's dispatcher.
 
-`linear`, `attention` and `lora` are the kernels, and `panels` is the layout of weights. They are written in `ir` and
-`vectors`; `machine` compiles them and `op` hands them to torch. A variant is compiled whole on its first call.
+The kernels are `linear` over `panels`, `attention` over `flash`, and `lora`. They are written in `ir` and `vectors`;
+`machine` compiles them and `op` hands them to torch. A variant is compiled whole on its first call.
 """
 
 from blockswarm_server.kernels.cpu.attention import attend

@@ -87,6 +87,9 @@ class Value:
     __gt__, __ge__ = _arithmetic("icmp sgt", "fcmp ogt"), _arithmetic("icmp sge", "fcmp oge")
     equals, is_index_below = _arithmetic("icmp eq", "fcmp oeq"), _arithmetic("icmp ult")
 
+    def __invert__(self) -> "Value":
+        return emit(self.kind, self.lanes, f"xor {self}, -1")
+
     def to(self, kind: str) -> "Value":
         """The same number in another type."""
         if kind == self.kind:
@@ -118,13 +121,7 @@ class Value:
         value, step = self, self.lanes // 2
         while step:
             value, step = combine(value, value.shuffle(value, [i ^ step for i in range(self.lanes)])), step // 2
-        return value[0]
-
-    def __getitem__(self, lane: "Operand") -> "Value":
-        return emit(self.kind, 1, f"extractelement {self}, {as_value(lane)}")
-
-    def replace(self, lane: int, scalar: "Value") -> "Value":
-        return emit(self.kind, self.lanes, f"insertelement {self}, {scalar}, i32 {lane}")
+        return emit(self.kind, 1, f"extractelement {value}, i32 0")
 
     def _cast(self, opcode: str, kind: str, lanes: int) -> "Value":
         return emit(kind, lanes, f"{opcode} {self} to {Value(kind, lanes, '').type}")
@@ -220,26 +217,37 @@ def ceil_div(a: Value, b: Value | int) -> Value:
     return (a + b - 1) // b
 
 
+def share(index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
+    """The start and end of one of `parts` runs, as equal as can be, that cover `total`."""
+    return index * total // parts, (index + 1) * total // parts
+
+
 @contextmanager
 def when(condition: Value) -> Iterator[None]:
-    inside, after = (_program.get().fresh("label") for _ in range(2))
-    statement(f"br {condition}, label {inside}, label {after}\n{inside[1:]}:")
+    inside, after = _label(), _label()
+    statement(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
     yield
-    statement(f"br label {after}\n{after[1:]}:")
+    statement(f"br label %{after}\n{after}:")
 
 
 @contextmanager
-def repeat_while(condition: Callable[[], Value]) -> Iterator[None]:
-    top = _program.get().fresh("label")
-    statement(f"br label {top}\n{top[1:]}:")
-    with when(condition()):
-        yield
-        statement(f"br label {top}")  # what follows is a block that nothing reaches
+def repeat() -> Iterator[Callable[[Value], None]]:
+    """Repeats the body. Yields a function that leaves it unless a condition holds."""
+    top, after = _label(), _label()
+
+    def go_on_if(condition: Value) -> None:
+        rest = _label()
+        statement(f"br {condition}, label %{rest}, label %{after}\n{rest}:")
+
+    statement(f"br label %{top}\n{top}:")
+    yield go_on_if
+    statement(f"br label %{top}\n{after}:")
 
 
 def loop(start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
     index = Variable(start)
-    with repeat_while(lambda: index < stop):
+    with repeat() as go_on_if:
+        go_on_if(index < stop)
         yield index.get()
         index.set(index + step)
 
@@ -268,6 +276,10 @@ def parallel(count: Value, grain: Value | int = 1) -> Iterator[Value]:
     for index, value in enumerate(captured):
         statement(f"store {program.types[value]} {value}, {emit('ptr', 1, f'getelementptr i64, {array}, i64 {index}')}")
     call("torch_parallel_for", 0, count, grain, Value("ptr", 1, name), array)
+
+
+def _label() -> str:
+    return _program.get().fresh("label").removeprefix("%")
 
 
 def _alike(a: Operand, b: Operand) -> tuple[Value, Value]:

@@ -11,26 +11,15 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from blockswarm_server.kernels.cpu import op
-from blockswarm_server.kernels.cpu.ir import (
-    Value,
-    Variable,
-    cases,
-    ceil_div,
-    loop,
-    maximum,
-    minimum,
-    parallel,
-    select,
-    when,
-)
+from blockswarm_server.kernels.cpu import ir, memory, op
+from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
 from blockswarm_server.kernels.cpu.panels import UNIT, Layout
-from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, zero_tile
+from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero_tile
 from blockswarm_server.kernels.matrix import Matrix
 
-BLOCK_ROWS = 96
-LOOKAHEAD = 4096  # bytes that a lone tile prefetches ahead of itself
+BLOCK_ROWS = 96  # rows that stay in the cache while the panels stream past
+LOOKAHEAD = 8192  # bytes that a lone tile prefetches ahead of itself
 CHAINS = 8  # independent sums that it takes to hide a multiply-add's latency
 
 
@@ -44,7 +33,8 @@ class Packed(nn.Module):
         self.group = matrix.group if 0 < matrix.group < self.width else self.width + -self.width % UNIT
         if self.group % UNIT:
             raise ValueError(f"a group of {self.group} weights is not a multiple of {UNIT}")
-        self.register_buffer("panels", self.layout.pack(matrix, self.group).to(device).contiguous())
+        panels = self.layout.pack(matrix, self.group).to(device)
+        self.register_buffer("panels", memory.on_huge_pages(panels) if panels.is_cpu else panels)
 
     def dense(self) -> Tensor:
         return self.layout.unpack(self.panels, self.out, self.width, self.group).dense(self.layout.multiplier.dtype)
@@ -66,45 +56,39 @@ def _op(layout: Layout) -> op.Op:
 
 
 def kernel(layout: Layout, frame: op.Frame) -> None:
-    multiplier, (tile_rows, vectors) = layout.multiplier, layout.multiplier.tile
+    multiplier, tile_rows = layout.multiplier, layout.multiplier.tile[0]
     x, weight = frame.tensor(multiplier.dtype, 2), frame.tensor(torch.uint8, 2)
     outputs, group_units = frame.integer(), frame.integer() // UNIT
     (rows, width), (panels, panel_bytes) = x.shape, weight.shape
     units, blocks = ceil_div(width, UNIT), ceil_div(rows, BLOCK_ROWS)
     threads = minimum(frame.threads(), blocks * panels)
     out = frame.result(multiplier.dtype, rows, outputs)
-    copies = frame.scratch(multiplier.operand_dtype, threads, minimum(rows, BLOCK_ROWS), ceil_div(units, 4) * 4 * UNIT)
+    spaced = units * UNIT + 2 * LANES  # so that no two threads write to one cache line
+    copies = frame.scratch(multiplier.operand_dtype, threads, minimum(rows, BLOCK_ROWS), spaced)
 
-    for thread in parallel(threads):
+    for thread in ir.parallel(threads):
         totals = Pointer.on_stack(torch.float32, tile_rows * layout.columns)
-        start, stop = _share(thread, threads, blocks * panels)
+        start, stop = share(thread, threads, blocks * panels)
         for block in loop(start // panels, ceil_div(stop, panels)):
-            top, bottom = _share(block, blocks, rows)
+            top, bottom = share(block, blocks, rows)
             tiles = ceil_div(bottom - top, tile_rows)
             for tile in loop(0, tiles):
-                first, end = _share(tile, tiles, bottom - top)
+                first, end = share(tile, tiles, bottom - top)
                 for row in loop(first, end):
                     copy = copies.at(thread, first) + (row - first) * UNIT
                     _copy_row(multiplier, x.at(top + row), width, copy, (end - first) * UNIT)
 
             for panel in loop(maximum(start - block * panels, 0), minimum(stop - block * panels, panels)):
+                right, column = weight.at(panel), panel * layout.columns
                 for tile in loop(0, tiles):
-                    first, end = _share(tile, tiles, bottom - top)
-                    ahead = select(tiles > 1, panel_bytes + panel_bytes * tile // tiles, LOOKAHEAD)
-                    for height in cases(end - first, tile_rows):
-                        left, right = copies.at(thread, first), weight.at(panel)
-                        _multiply(layout, height, left, right, units, group_units, right + ahead, tiles, totals)
+                    first, end = share(tile, tiles, bottom - top)
+                    ahead = right + select(tiles > 1, panel_bytes + panel_bytes * tile // tiles, LOOKAHEAD)
+                    left = copies.at(thread, first)
+                    for height in ir.cases(end - first, tile_rows):
+                        _multiply(layout, height, left, right, units, group_units, ahead, tiles, totals)
                     for row in loop(first, end):
-                        for vector in range(vectors):
-                            column = panel * layout.columns + vector * LANES
-                            total = (totals + (row - first) * layout.columns + vector * LANES).load()
-                            (out.at(top + row) + column).store(
-                                multiplier.narrow(total, out.data.dtype), outputs - column
-                            )
-
-
-def _share(index: Value, parts: Value, total: Value) -> tuple[Value, Value]:
-    return index * total // parts, (index + 1) * total // parts
+                        source = totals + (row - first) * layout.columns
+                        _store_row(layout, source, out.at(top + row) + column, outputs - column)
 
 
 def _copy_row(multiplier: Multiplier, row: Pointer, width: Value, copy: Pointer, stride: Value) -> None:
@@ -114,6 +98,11 @@ def _copy_row(multiplier: Multiplier, row: Pointer, width: Value, copy: Pointer,
         (copy + unit * stride).store(multiplier.convert((row + unit * UNIT).load(UNIT)))
     with when(width % UNIT > 0):
         (copy + whole * stride).store(multiplier.convert((row + whole * UNIT).load(UNIT, width % UNIT)))
+
+
+def _store_row(layout: Layout, totals: Pointer, out: Pointer, count: Value) -> None:
+    for at in range(0, layout.columns, LANES):
+        (out + at).store(layout.multiplier.narrow((totals + at).load(), out.dtype), count - at)
 
 
 def _multiply(
@@ -127,25 +116,24 @@ def _multiply(
     tiles: Value,
     totals: Pointer,
 ) -> None:
-    """The microkernel: `height` rows times a panel, into `totals`. It prefetches a `tiles`th of a panel from `ahead`."""
+    """`height` rows times a panel, into `totals`. Prefetches from `ahead`, at a `tiles`th of the pace of its reads."""
     multiplier, vectors = layout.multiplier, range(layout.multiplier.tile[1])
     chains = max(1, min(4, CHAINS // (height * 2)))
-    read, fetched = Variable(0), Variable(0)
-    unit_pace, header_pace = (ceil_div(tiles * 0 + size, tiles) for size in (layout.unit_bytes, layout.header_bytes))
+    read, prefetcher = Variable(0), Prefetcher(ahead)
+    pace = {size: ceil_div(ir.as_value(size), tiles) for size in (layout.header_bytes, layout.unit_bytes)}
 
-    def take(size: int, pace: Value) -> Pointer:
-        (ahead + fetched).prefetch(size)
+    def take(size: int) -> Pointer:
+        prefetcher.fetch(size, pace[size])
         here = panel + read
         read.set(read + size)
-        fetched.set(fetched + pace)
         return here
 
     for first in loop(0, units, group_units):
-        header = take(layout.header_bytes, header_pace)
+        header = take(layout.header_bytes)
         zeros = [layout.zeros(header, vector) for vector in vectors]
         sums = [zero_tile(height, len(vectors)) for _ in range(chains)]
         for unit in loop(first, minimum(first + group_units, units)):
-            codes, inputs = take(layout.unit_bytes, unit_pace), left + unit * (height * UNIT)
+            codes, inputs = take(layout.unit_bytes), left + unit * (height * UNIT)
             operands = zip(*(layout.decode(codes, vector, zeros[vector]) for vector in vectors), strict=True)
             for step, right in enumerate(operands):
                 multiplier.accumulate(sums[step % chains], inputs + step * multiplier.depth, UNIT, right)

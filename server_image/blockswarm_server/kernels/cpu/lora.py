@@ -1,4 +1,8 @@
-"""Each row's own LoRA adapter. Rows are gathered by adapter into tiles, so one read of its weights serves several."""
+"""Each row's own LoRA adapter.
+
+Rows are gathered by adapter into tiles, so that one read of its weights serves several. The products read those
+weights in strides, which memory serves slowly, so a tile also prefetches the next tile's adapter, in order.
+"""
 
 from functools import partial
 
@@ -6,11 +10,11 @@ import torch
 from torch import Tensor
 
 from blockswarm_server.kernels.cpu import op
-from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, loop, minimum, parallel, when
+from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, loop, minimum, parallel, share, when
 from blockswarm_server.kernels.cpu.machine import host
-from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, zero, zero_tile
+from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero, zero_tile
 
-LOOKAHEAD = 256  # elements
+LOOKAHEAD = 256  # columns of `up`
 
 
 def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
@@ -38,7 +42,7 @@ def kernel(multiplier: Multiplier, frame: op.Frame) -> None:
     dtype, side = multiplier.dtype, 2 * multiplier.tile[1]  # both products use square tiles
     x, down, up = frame.tensor(dtype, 2), frame.tensor(dtype, 4), frame.tensor(dtype, 3)
     slots = frame.tensor(torch.int32, 1).data
-    rows, (count, parts, rank, _), outputs = x.shape[0], down.shape, up.shape[2]
+    (rows, width), (count, parts, rank, _), outputs = x.shape, down.shape, up.shape[2]
     bounds = frame.integers(parts + 1)
     out = frame.result(dtype, rows, outputs)
 
@@ -48,57 +52,62 @@ def kernel(multiplier: Multiplier, frame: op.Frame) -> None:
             for column in loop(0, outputs, LANES):
                 (out.at(row) + column).store(multiplier.narrow(zero(), dtype), outputs - column)
 
-    tiles, used = frame.scratch(torch.int64, rows, 1 + side), Variable(0)  # a tile's height, then its rows
+    tiles = frame.scratch(torch.int64, rows, 1 + side)
+    used = _gather(slots, rows, count, side, tiles)
+    threads = minimum(frame.threads(), used)
+    hidden = frame.scratch(torch.float32, threads, side, rank + LANES)  # with a cache line between threads
+
+    for thread in parallel(threads):
+        start, stop = share(thread, threads, used)
+        for tile in loop(start, stop):
+            slot, following = slots[tiles.at(tile)[1]], slots[tiles.at(minimum(tile + 1, stop - 1))[1]]
+            next_down, next_up = Prefetcher(down.at(following)), Prefetcher(up.at(following))
+            for height in cases(tiles.at(tile)[0], side):
+                members = [tiles.at(tile)[1 + index] for index in range(height)]
+                inputs, places = [x.at(row) for row in members], [out.at(row) for row in members]
+                between = [hidden.at(thread, index) for index in range(height)]
+                for part in loop(0, parts):
+                    for first in loop(0, rank, side):
+                        lines = [minimum(first + index, rank - 1) for index in range(side)]
+                        dots = _dots(multiplier, inputs, [down.at(slot, part, i) for i in lines], width, next_down)
+                        for place, values in zip(between, dots, strict=True):
+                            for line, value in zip(lines, values, strict=True):
+                                place[line] = value
+                    columns = bounds[part], bounds[part + 1]
+                    _expand(multiplier, between, up, slot, columns, places, side, next_up)
+
+
+def _gather(slots: Pointer, rows: Value, count: Value, side: int, tiles: op.View) -> Value:
+    """Fills each line of `tiles` with a height and that many rows of one slot. Returns how many it filled."""
+    used = Variable(0)
     for slot in loop(0, count):
-        filled = Variable(side)
+        height = Variable(side)
         for row in loop(0, rows):
             with when(slots[row].equals(slot)):
-                with when(filled.equals(side)):
+                with when(height.equals(side)):
                     used.set(used + 1)
-                    filled.set(0)
-                filled.set(filled + 1)
-                tiles.at(used - 1)[0], tiles.at(used - 1)[filled] = filled, row
-
-    tasks = used * parts
-    threads = minimum(frame.threads(), tasks)
-    hidden = frame.scratch(torch.float32, threads, side, rank + LANES)
-    for thread in parallel(threads):
-        for task in loop(thread * tasks // threads, (thread + 1) * tasks // threads):
-            tile, part = tiles.at(task // parts), task % parts
-            slot = slots[tile[1]]
-            for height in cases(tile[0], side):
-                members = [tile[1 + index] for index in range(height)]
-                between = [hidden.at(thread, index) for index in range(height)]
-                for first in loop(0, rank, side):
-                    ranks = [minimum(first + index, rank - 1) for index in range(side)]
-                    lines = [down.at(slot, part, index) for index in ranks]
-                    products = _dots(
-                        multiplier, [x.at(row) for row in members], lines, x.shape[1], side * down.strides[2]
-                    )
-                    for place, values in zip(between, products, strict=True):
-                        for index, value in zip(ranks, values, strict=True):
-                            place[index] = value
-                places = [out.at(row) for row in members]
-                _expand(
-                    multiplier, between, up.at(slot), up.strides[1], rank, bounds[part], bounds[part + 1], places, side
-                )
+                    height.set(0)
+                height.set(height + 1)
+                tiles.at(used - 1)[0], tiles.at(used - 1)[height] = height, row
+    return used.get()
 
 
 def _dots(
-    multiplier: Multiplier, left: list[Pointer], right: list[Pointer], width: Value, ahead: Value
+    multiplier: Multiplier, left: list[Pointer], right: list[Pointer], width: Value, ahead: Prefetcher
 ) -> list[list[Value]]:
-    """The dot product of each left row with each right row. Prefetches the right rows that lie `ahead`."""
+    """The dot product of each left row with each right row."""
     sums, size = zero_tile(len(left), len(right)), LANES * multiplier.depth
 
     def step(index: Value, count: Value | None) -> None:
-        a, b = ([multiplier.convert((row + index).load(size, count)) for row in rows] for rows in (left, right))
+        ahead.fetch(len(right) * size * multiplier.dtype.itemsize)
         for row in right:
-            (row + index + ahead).prefetch()
+            (row + index + width * len(right)).prefetch()
+        a, b = ([multiplier.convert((row + index).load(size, count)) for row in rows] for rows in (left, right))
         for totals, first in zip(sums, a, strict=True):
             for total, second in zip(totals, b, strict=True):
                 multiplier.multiply_add(total, first, second)
 
-    whole = width // size * size
+    whole = width - width % size
     for index in loop(0, whole, size):
         step(index, None)
     with when(whole < width):
@@ -109,31 +118,32 @@ def _dots(
 def _expand(
     multiplier: Multiplier,
     hidden: list[Pointer],
-    up: Pointer,
-    stride: Value,
-    rank: Value,
-    start: Value,
-    end: Value,
+    up: op.View,
+    slot: Value,
+    columns: tuple[Value, Value],
     out: list[Pointer],
-    vectors: int,
+    side: int,
+    ahead: Prefetcher,
 ) -> None:
-    """`out[row][start:end] = hidden[row] @ up[:, start:end]`."""
+    """`out[row][columns] = hidden[row] @ up[slot, :, columns]`."""
 
     def step(column: Value, vectors: int, count: Value | None) -> None:
         sums = zero_tile(len(hidden), vectors)
-        for index in loop(0, rank):
-            line = up + index * stride + column
-            (line + LOOKAHEAD).prefetch(vectors * LANES * up.dtype.itemsize)
-            right = [(line + vector * LANES).floats(count=count) for vector in range(vectors)]
+        for line in loop(0, up.shape[1]):
+            source, size = up.at(slot, line) + column, vectors * LANES * multiplier.dtype.itemsize
+            ahead.fetch(size)
+            (source + LOOKAHEAD).prefetch(size)
+            right = [(source + vector * LANES).floats(count=count) for vector in range(vectors)]
             for totals, row in zip(sums, hidden, strict=True):
                 for total, operand in zip(totals, right, strict=True):
-                    total.set(total + operand * row[index])
+                    total.set(total + operand * row[line])
         for totals, row in zip(sums, out, strict=True):
             for vector, total in enumerate(totals):
                 (row + column + vector * LANES).store(multiplier.narrow(total, row.dtype), count)
 
-    whole = end - (end - start) % (vectors * LANES)
-    for column in loop(start, whole, vectors * LANES):
-        step(column, vectors, None)
+    start, end = columns
+    whole = end - (end - start) % (side * LANES)
+    for column in loop(start, whole, side * LANES):
+        step(column, side, None)
     for column in loop(whole, end, LANES):
         step(column, 1, end - column)

@@ -85,6 +85,17 @@ class Pointer:
         return ir.emit("i64", 1, f"atomicrmw add {self.address}, i64 1 acq_rel")
 
 
+class Prefetcher:
+    """Walks through memory from `start`, a little at each step of a loop."""
+
+    def __init__(self, start: Pointer) -> None:
+        self._start, self._offset = start.view(torch.uint8), Variable(0)
+
+    def fetch(self, size: int, advance: Value | None = None) -> None:
+        (self._start + self._offset).prefetch(size)
+        self._offset.set(self._offset + (size if advance is None else advance))
+
+
 @dataclass(frozen=True)
 class Multiplier:
     """How a CPU multiplies matrices of one dtype, always into float32 sums.

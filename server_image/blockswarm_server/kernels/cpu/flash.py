@@ -1,0 +1,208 @@
+"""Attention for one tile of queries: two small matrix products around a running softmax, a chunk of pages at a time.
+
+In a page, each KV head has its keys and then its values, laid out as the right-hand operand of their product: keys as
+[dim, token] and values as [token, dim], with pairs along the first of the two side by side where the CPU multiplies
+pairs. A query's running state is a row of floats: its weighted values, a vector of partial sums, its highest score.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from blockswarm.protocol import PAGE_TOKENS
+from blockswarm_server.kernels.cpu import ir
+from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, loop, maximum, minimum, select, when
+from blockswarm_server.kernels.cpu.op import View
+from blockswarm_server.kernels.cpu.vectors import LANES, LOG2_E, Multiplier, Pointer, exp2, tanh, zero, zero_tile
+
+CHUNK_PAGES = 16  # scored between two updates of the softmax
+CHUNK = CHUNK_PAGES * PAGE_TOKENS
+LOWEST = -1e30  # the highest score before any is seen; finite, so that it can be subtracted
+
+Pages = Callable[[Value], Pointer]  # from the number of a page in the chunk to a head's keys, or its values
+
+
+@dataclass(frozen=True)
+class Scoring:
+    scale: Value
+    window: Value
+    softcap: Value | None
+    slopes: Pointer | None
+
+    def __call__(self, products: Value, distances: Value, head: Value) -> Value:
+        """Masked scores, in base 2."""
+        if self.softcap is None:
+            scores = products * (self.scale * LOG2_E)
+        else:
+            scores = tanh(products * (self.scale / self.softcap)) * (self.softcap * LOG2_E)
+        if self.slopes is not None:
+            scores -= self.slopes[head] * LOG2_E * distances.to("float")
+        return select(distances.is_index_below(self.window.to("i32")), scores, -torch.inf)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`height` of a step's queries that share a KV head, from `start`. They are numbered by token, then by head."""
+
+    pages: Pointer
+    first_row: Value
+    first_position: Value
+    kv_head: Value
+    group: Value
+    start: Value
+    height: Value
+
+    def position(self, row: Value | int) -> Value:
+        return self.first_position + (self.start + row) // self.group
+
+    def query(self, row: Value) -> tuple[Value, Value]:
+        """Its token's row in the batch, and its head."""
+        index = self.start + row
+        return self.first_row + index // self.group, self.kv_head * self.group + index % self.group
+
+
+class Flash:
+    def __init__(self, multiplier: Multiplier, dim: int, scoring: Scoring, cache: View) -> None:
+        self.multiplier, self.dim, self.scoring, self.cache = multiplier, dim, scoring, cache
+        self.dtype, self.depth, (self.tile_rows, self.vectors) = multiplier.dtype, multiplier.depth, multiplier.tile
+        self.half_page = PAGE_TOKENS * dim
+        self.padded_dim = self.sum_at = dim + -dim % LANES
+        self.highest_at, self.state_size = self.sum_at + LANES, self.sum_at + 2 * LANES
+
+    def write(self, pages: Pointer, position: Value, kv_head: Value, key: Pointer, value: Pointer) -> None:
+        page, slot, depth = self._keys(pages[position // PAGE_TOKENS], kv_head), position % PAGE_TOKENS, self.depth
+        keys, values = page + slot * depth, page + self.half_page + (slot - slot % depth) * self.dim + slot % depth
+        for index in loop(0, self.dim, depth):
+            (keys + index * PAGE_TOKENS).store((key + index).load(depth))
+            for offset in range(depth):
+                values[(index + offset) * depth] = value[index + offset]
+
+    def attend(self, tile: Tile, query: View, begin: Value, end: Value, states: Pointer) -> None:
+        """Leaves in `states` each query's state over pages `begin` to `end`."""
+        multiplier, dim, last = self.multiplier, self.dim, tile.position(tile.height - 1)
+        queries = Pointer.on_stack(multiplier.operand_dtype, self.tile_rows * self.padded_dim)
+        scores = Pointer.on_stack(torch.float32, self.tile_rows * CHUNK)
+        weights = Pointer.on_stack(multiplier.operand_dtype, self.tile_rows * CHUNK)
+        last_values, chunk = Pointer.on_stack(self.dtype, self.half_page), Variable(begin)
+
+        def keys(page: Value) -> Pointer:
+            return self._keys(tile.pages[minimum(chunk + page, end - 1)], tile.kv_head)
+
+        def values(page: Value) -> Pointer:
+            return (keys(page) + self.half_page).unless((chunk + page).equals(last // PAGE_TOKENS), last_values)
+
+        for row in loop(0, tile.height):
+            source, copy = query.at(*tile.query(row)), queries + row * self.padded_dim
+            for index in range(0, dim, LANES):
+                (copy + index).store(multiplier.convert((source + index).load(count=dim - index)))
+            for index in range(0, self.highest_at, LANES):
+                (states + row * self.state_size + index).store(zero())
+            states[row * self.state_size + self.highest_at] = LOWEST
+
+        for first in loop(begin, end, CHUNK_PAGES):
+            chunk.set(first)
+            count = minimum(end - first, CHUNK_PAGES)
+            for height in cases(tile.height, self.tile_rows):
+                self._score(height, queries, keys, count, scores)
+            for row in loop(0, tile.height):
+                distance, head = tile.position(row) - first * PAGE_TOKENS, tile.query(row)[1]
+                state = states + row * self.state_size
+                self._softmax(scores + row * CHUNK, count, distance, head, weights + row * CHUNK, state)
+            with when((first + count) * PAGE_TOKENS > last):
+                self._copy_values(keys(count - 1) + self.half_page, last % PAGE_TOKENS, last_values)
+            for height in cases(tile.height, self.tile_rows):
+                self._weigh(height, weights, values, keys, count, states)
+
+    def finish(self, first: Pointer, segments: Value, stride: Value, out: Pointer) -> None:
+        """Merges one query's states, which lie `stride` apart, into its output."""
+        highest = Variable(LOWEST)
+        for segment in loop(0, segments):
+            highest.set(maximum(highest, first[segment * stride + self.highest_at]))
+        (merged,) = zero_tile(1, self.highest_at // LANES)
+        for segment in loop(0, segments):
+            state = first + segment * stride
+            shrink = exp2(state[self.highest_at] - highest)
+            for index, total in enumerate(merged):
+                total.set(total + (state + index * LANES).load() * shrink)
+        inverse = 1.0 / merged.pop().fold(Value.__add__)
+        for index, total in enumerate(merged):
+            (out + index * LANES).store(self.multiplier.narrow(total * inverse, self.dtype), self.dim - index * LANES)
+
+    def _keys(self, page: Value, kv_head: Value) -> Pointer:
+        return self.cache.at(page) + kv_head * (2 * self.half_page)
+
+    def _score(self, height: int, queries: Pointer, keys: Pages, count: Value, scores: Pointer) -> None:
+        """Queries times keys, with a page's tokens as a vector's lanes. Prefetches the same pages' values."""
+        for page in loop(0, count, self.vectors):
+            sums, sources = zero_tile(height, self.vectors), [keys(page + vector) for vector in range(self.vectors)]
+            for index in loop(0, self.dim, self.depth):
+                places = [source + index * PAGE_TOKENS for source in sources]
+                for place in places:
+                    (place + self.half_page).prefetch()
+                right = [self.multiplier.operand(place) for place in places]
+                self.multiplier.accumulate(sums, queries + index, self.padded_dim, right)
+            for offset, total in _places(sums, CHUNK):
+                (scores + page * PAGE_TOKENS + offset).store(total)
+
+    def _softmax(
+        self, scores: Pointer, count: Value, distance: Value, head: Value, weights: Pointer, state: Pointer
+    ) -> None:
+        """Turns one query's products into weights, and rescales its state to match. `distance` is to the first key."""
+        before = state[self.highest_at]
+        highs = Variable(before.splat(LANES))
+        distances = Variable(distance.to("i32") - ir.vector(range(LANES)))
+        for token in loop(0, count * PAGE_TOKENS, LANES):
+            score = self.scoring((scores + token).load(), distances, head)
+            (scores + token).store(score)
+            highs.set(maximum(highs, score))
+            distances.set(distances - LANES)
+
+        state[self.highest_at] = highest = highs.fold(maximum)
+        shrink = exp2(before - highest)
+        for index in range(0, self.sum_at, LANES):
+            (state + index).store((state + index).load() * shrink)
+        total = Variable((state + self.sum_at).load() * shrink)
+        for token in loop(0, count * PAGE_TOKENS, LANES):
+            weight = exp2((scores + token).load() - highest, degree=6 if self.dtype == torch.float32 else 4)
+            (weights + token).store(self.multiplier.narrow(weight, weights.dtype))
+            total.set(total + weight)
+        (state + self.sum_at).store(total)
+
+    def _copy_values(self, page: Pointer, last: Value, copy: Pointer) -> None:
+        """With zeros after token `last`, since a weight of zero would not hide a stale NaN."""
+        size = self.dim * self.depth
+        for token in loop(0, PAGE_TOKENS, self.depth):
+            keep = ir.vector([lane % self.depth for lane in range(LANES)]) <= (last - token).to("i32")
+            for index in range(0, size, LANES):
+                values = (page + token * self.dim + index).load(count=size - index)
+                (copy + token * self.dim + index).store(select(keep, values, 0), size - index)
+
+    def _weigh(self, height: int, weights: Pointer, values: Pages, keys: Pages, count: Value, states: Pointer) -> None:
+        """Adds weights times values to the states. Prefetches the next chunk's keys."""
+        for column, lanes in self._slabs(self.vectors * (2 if 2 * height <= self.tile_rows else 1)):
+            sums = zero_tile(height, len(lanes))
+            for offset, total in _places(sums, self.state_size):
+                total.set((states + column + offset).load())
+            for page in loop(0, count):
+                source, ahead = values(page) + column * self.depth, keys(page + CHUNK_PAGES) + column * PAGE_TOKENS
+                for token in loop(0, PAGE_TOKENS, self.depth):
+                    (ahead + token * sum(lanes)).prefetch(sum(lanes) * self.depth * self.dtype.itemsize)
+                    places = [source + token * self.dim + v * LANES * self.depth for v in range(len(lanes))]
+                    right = list(map(self.multiplier.operand, places, lanes))
+                    self.multiplier.accumulate(sums, weights + page * PAGE_TOKENS + token, CHUNK, right)
+            for offset, total in _places(sums, self.state_size):
+                (states + column + offset).store(total)
+
+    def _slabs(self, vectors: int) -> Iterator[tuple[Value | int, list[int]]]:
+        """Cuts a head into runs of `vectors`: the first column of each, and the lanes that its vectors fill."""
+        whole = self.dim - self.dim % (vectors * LANES)
+        if whole:
+            for column in loop(0, whole, vectors * LANES):
+                yield column, [LANES] * vectors
+        if whole < self.dim:
+            yield whole, [min(LANES, self.dim - column) for column in range(whole, self.dim, LANES)]
+
+
+def _places(sums: list[list[Variable]], stride: int) -> list[tuple[int, Variable]]:
+    return [(row * stride + at * LANES, total) for row, totals in enumerate(sums) for at, total in enumerate(totals)]

@@ -1,0 +1,38 @@
+"""Memory on huge pages, for what every token streams through: small pages cost a TLB miss for each 4 KiB.
+
+A small model's matrices are smaller than a huge page, so they share slabs. A slab is freed with its last tensor.
+"""
+
+import contextlib
+import mmap
+import threading
+
+import torch
+
+HUGE_PAGE = 2 << 20
+SLAB = 32 << 20
+ALIGNMENT = 64
+
+_lock = threading.Lock()
+_rest = memoryview(b"")  # of the slab being filled
+
+
+def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy."""
+    global _rest
+    size = tensor.nbytes
+    if size > SLAB // 4:
+        memory = _slab(size)
+    else:
+        with _lock:
+            memory = _rest if size <= len(_rest) else _slab(SLAB)
+            _rest = memory[size + -size % ALIGNMENT :]
+    return torch.frombuffer(memory[:size], dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def _slab(size: int) -> memoryview:
+    """Linux aligns a mapping whose size is a multiple of the huge page."""
+    slab = mmap.mmap(-1, size + -size % HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has them, and not every build of it
+        slab.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(slab)

@@ -39,9 +39,8 @@ class Scoring:
                 stems: dict[int, Sequence] = {}
                 for share in waiting:
                     self._prepare(session, stems, share)
-                    sums = iter(await self._score(session, stems, share))
-                    for part in share:
-                        emit(Scores(part.context, part.start, list(islice(sums, part.stop - part.start))))
+                    for part, values in zip(share, await self._score(session, stems, share), strict=True):
+                        emit(Scores(part.context, part.start, values))
 
         await in_lanes(plan.lanes, lane)
 
@@ -57,16 +56,22 @@ class Scoring:
                 stems[index] = session.sequence()
                 stems[index].extend(Array.of_tokens(self._contexts[index][:-1]))
 
-    async def _score(self, session: Session, stems: dict[int, Sequence], share: list[Part]) -> list[float]:
-        appends, forks = [], []
-        for part in share:
-            stem, last = stems[part.context], self._contexts[part.context][-1]
-            for at, candidate in enumerate(self._candidates[part.context][part.start : part.stop]):
-                if at:  # the first continues the stem itself
-                    forks.append(stem.fork())
-                inputs = Array.of_tokens([last, *candidate][:-1])
-                appends.append(Append(forks[-1] if at else stem, inputs, Score(candidate) if candidate else None))
-        results = await session.append(appends)
+    async def _score(self, session: Session, stems: dict[int, Sequence], share: list[Part]) -> list[list[float]]:
+        """A part's first candidate continues the stem itself. Those go first, since a fork waits for its stem."""
+
+        def scored(sequence: Sequence, context: int, index: int) -> Append:
+            candidate = self._candidates[context][index]
+            inputs = Array.of_tokens([self._contexts[context][-1], *candidate][:-1])
+            return Append(sequence, inputs, Score(candidate) if candidate else None)
+
+        firsts = [scored(stems[part.context], part.context, part.start) for part in share]
+        forks = [
+            scored(stems[part.context].fork(), part.context, index)
+            for part in share
+            for index in range(part.start + 1, part.stop)
+        ]
+        sums = [sum(result.logprobs or (), 0.0) for result in await session.append(firsts + forks)]
         for fork in forks:
-            fork.drop()
-        return [sum(result.logprobs or (), 0.0) for result in results]
+            fork.sequence.drop()
+        rest = iter(sums[len(share) :])
+        return [[sums[at], *islice(rest, part.stop - part.start - 1)] for at, part in enumerate(share)]

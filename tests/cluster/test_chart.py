@@ -1,13 +1,8 @@
 """The chart's values, by helm alone."""
 
-import json
-import re
-
 import pytest
 import yaml
-from prometheus_client import generate_latest
 
-from blockswarm_operator.kube.metrics import Metrics
 from tests.cluster.cluster import CommandFailed
 from tests.cluster.stage import CHART
 
@@ -40,10 +35,5 @@ def test_a_namespaced_release_has_nothing_cluster_wide(cluster):
     assert all("namespace" in each["metadata"] for each in rendered.values())
 
 
-def test_the_dashboard_asks_only_for_metrics_that_exist(cluster):
-    rendered = render(cluster, MONITORED)
-    assert rendered["PodMonitor"]["metadata"]["labels"]["a"] == "b"
-    panels = json.loads(rendered["ConfigMap"]["data"]["blockswarm.json"])["panels"]
-    asked = {name for panel in panels for name in re.findall(r"blockswarm_\w+", json.dumps(panel["targets"]))}
-    assert asked
-    assert asked <= set(re.findall(r"# TYPE (\w+)", generate_latest(Metrics().registry).decode()))
+def test_the_pod_monitor_takes_the_labels_that_prometheus_selects_by(cluster):
+    assert render(cluster, MONITORED)["PodMonitor"]["metadata"]["labels"]["a"] == "b"

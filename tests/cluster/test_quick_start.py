@@ -1,5 +1,9 @@
 """From `helm install` to generated text, with the example manifest and a real model. The tests run in order."""
 
+import json
+import re
+from urllib.request import urlopen
+
 import pytest
 import yaml
 
@@ -63,6 +67,18 @@ def test_a_k8s_address_needs_only_the_kubeconfig(stage, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(stage.kubeconfig))
     with Swarm(f"k8s://{stage.namespace}/smol") as swarm:
         assert "Paris" in "".join(swarm.stream(PROMPT, max_new_tokens=8, temperature=0))
+
+
+def test_the_dashboard_asks_only_for_metrics_that_the_pods_export(stage):
+    exported = ""
+    for pod in stage.list("pods", "--selector=app.kubernetes.io/name=blockswarm"):
+        with stage.port_forward(f"pod/{pod['metadata']['name']}", 9000) as url, urlopen(f"{url}/metrics") as response:
+            exported += response.read().decode()
+    stage.install({"monitoring": {"dashboard": True}})
+    dashboard = json.loads(stage.get("configmap/blockswarm-operator")["data"]["blockswarm.json"])
+    asked = set(re.findall(r"blockswarm_\w+", json.dumps([panel["targets"] for panel in dashboard["panels"]])))
+    assert len(asked) > 10
+    assert asked <= set(re.findall(r"^blockswarm_\w+", exported, re.MULTILINE))
 
 
 def test_servers_and_gateways_have_no_api_credentials_and_cannot_write_their_root(stage):

@@ -48,3 +48,41 @@ panels:
     gridPos: {x: 12, "y": 8, w: 12, h: 8}
     targets:
       - {refId: A, legendFormat: "{{reason}}", expr: 'increase(blockswarm_swarm_events_total{namespace="$namespace", swarm="$swarm"}[5m])'}
+      - {refId: B, legendFormat: failovers, expr: 'sum(increase(blockswarm_gateway_failovers_total{namespace="$namespace", swarm="$swarm"}[5m]))'}
+  - <<: *panel
+    title: Time to the first token
+    gridPos: {x: 0, "y": 16, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: P50
+        legendFormat: p50
+        expr: histogram_quantile(0.50, sum by (le) (rate(blockswarm_gateway_first_token_seconds_bucket{namespace="$namespace", swarm="$swarm"}[5m])))
+      - refId: P99
+        legendFormat: p99
+        expr: histogram_quantile(0.99, sum by (le) (rate(blockswarm_gateway_first_token_seconds_bucket{namespace="$namespace", swarm="$swarm"}[5m])))
+  - <<: *panel
+    title: Time between tokens
+    gridPos: {x: 12, "y": 16, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: P50
+        legendFormat: p50
+        expr: histogram_quantile(0.50, sum by (le) (rate(blockswarm_gateway_between_tokens_seconds_bucket{namespace="$namespace", swarm="$swarm"}[5m])))
+      - refId: P99
+        legendFormat: p99
+        expr: histogram_quantile(0.99, sum by (le) (rate(blockswarm_gateway_between_tokens_seconds_bucket{namespace="$namespace", swarm="$swarm"}[5m])))
+  - <<: *panel
+    title: Speed of each server, in block-tokens a second
+    gridPos: {x: 0, "y": 24, w: 12, h: 8}
+    targets:
+      - {refId: A, legendFormat: "{{pod}}", expr: 'blockswarm_engine_capacity{namespace="$namespace", swarm="$swarm"}'}
+  - <<: *panel
+    title: Prefix cache hits
+    gridPos: {x: 12, "y": 24, w: 12, h: 8}
+    fieldConfig: {defaults: {unit: percentunit, min: 0, max: 1}}
+    targets:
+      - refId: A
+        legendFormat: of prompt tokens
+        expr: >-
+          sum(rate(blockswarm_gateway_prefix_hit_tokens_total{namespace="$namespace", swarm="$swarm"}[5m]))
+          / sum(rate(blockswarm_gateway_prefix_lookup_tokens_total{namespace="$namespace", swarm="$swarm"}[5m]))

@@ -122,6 +122,15 @@ async def test_an_edit_and_deletions_that_no_watch_told_of_are_found_in_time(wor
     assert {("Service", "smol"), ("Secret", "smol-access")} <= world.objects.keys()
 
 
+async def test_a_swarm_is_not_ready_while_its_address_is_someone_elses(world, monkeypatch):
+    world.objects["Service", "smol"] = {"kind": "Service", "metadata": {"name": "smol"}}
+    monkeypatch.setattr(module, "monotonic", lambda now=module.monotonic: now() + module.RESYNC_SECONDS)
+    await world.play(5)
+    ready = world.swarm["status"]["conditions"][0]
+    assert ready["status"] == "False"
+    assert "Service smol" in ready["message"]
+
+
 async def test_it_outlasts_an_outage_of_the_api(world):
     world.down = True
     del world.objects["Pod", "smol-server-0"]

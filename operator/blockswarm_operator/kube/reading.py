@@ -23,6 +23,10 @@ def is_deleted(body: Object) -> bool:
     return "deletionTimestamp" in body["metadata"]
 
 
+def has_exited(pod: Object) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
 def is_ready(pod: Object) -> bool:
     return _condition(pod, "Ready").get("status") == "True" and not is_deleted(pod)
 
@@ -38,7 +42,7 @@ def read_server(pod: Object, cordoned_nodes: Container[str]) -> Pod:
         protected=PROTECTED_LABEL in labels,
         ready=is_ready(pod),
         terminating=is_deleted(pod),
-        exited=pod["status"].get("phase") in ("Succeeded", "Failed"),
+        exited=has_exited(pod),
         cordoned=pod["spec"].get("nodeName") in cordoned_nodes,
         trouble=pod_trouble(pod),
     )

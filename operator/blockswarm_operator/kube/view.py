@@ -6,7 +6,14 @@ from functools import cached_property
 
 from blockswarm_operator.kube.api import Api
 from blockswarm_operator.kube.naming import COMPONENT_LABEL, SWARM_LABEL, Object, Owner
-from blockswarm_operator.kube.reading import deployment_trouble, is_deleted, is_ready, pod_trouble, read_server
+from blockswarm_operator.kube.reading import (
+    deployment_trouble,
+    has_exited,
+    is_deleted,
+    is_ready,
+    pod_trouble,
+    read_server,
+)
 from blockswarm_operator.observation import Pod, Trouble
 from blockswarm_operator.spec import KIND, Spec
 from blockswarm_operator.status import Status
@@ -50,7 +57,10 @@ async def take_view(api: Api, owner: Owner) -> View | None:
     swarm = await api.get(KIND, owner.namespace, owner.name)
     if swarm is None or Owner.of(swarm) != owner or is_deleted(swarm):
         return None
-    gateways = [pod for pod in pods if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "gateway"]
+    # An evicted gateway stays listed long after it was replaced.
+    gateways = [
+        pod for pod in pods if pod["metadata"]["labels"].get(COMPONENT_LABEL) == "gateway" and not has_exited(pod)
+    ]
     trouble = None
     for pod in gateways:
         if found := pod_trouble(pod):

@@ -60,6 +60,7 @@ class Worker:
         self._memory = Memory(status=Status.model_validate(swarm.get("status", {})))
         self._view: View | None = None
         self._refusal: Trouble | None = None  # from the last round's writes
+        self._has_service = True
         self._resync_at = 0.0
         self._woken = asyncio.Event()
 
@@ -132,7 +133,7 @@ class Worker:
             image=context.installation.server_image if context.installation.roll_servers else "",
             pods=pods,
             reports=reports,
-            gateway_ready=view.gateway_ready,
+            gateway_ready=view.gateway_ready and self._has_service,
             trouble=self._refusal or view.gateway_trouble,
             url=owner.url,
             selector=f"{SWARM_LABEL}={owner.name},{POOL_LABEL}={MAIN_POOL}",
@@ -150,6 +151,7 @@ class Worker:
         for wanted in (*dependents(self.owner, spec, context.installation), server_budget(self.owner, len(protected))):
             with self._noting_refusal():
                 await writer.ensure(wanted)
+        self._has_service = writer.has_ensured("Service", self.owner.name)
         with self._noting_refusal():
             for step in steps:
                 if isinstance(step, CreatePod):

@@ -24,6 +24,9 @@ class Writer:
         """Makes the next calls look again, and so restore what was deleted."""
         self._checked.clear()
 
+    def has_ensured(self, kind: str, name: str) -> bool:
+        return (kind, name) in self._checked
+
     async def ensure_secrets(self) -> None:
         """A Secret that exists is never changed, so users can bring or rotate their own."""
         for secret in fresh_secrets(self._owner):

@@ -30,10 +30,10 @@ def route(servers, span=None, **options):
 
 
 def open_routes(servers, count, **options):
-    routes = []
+    routes = Counter()
     for _ in range(count):
-        routes.append(OpenRoute(choose_route(servers, routes, BLOCKS, **options), options.get("bulk", False)))
-    return routes
+        routes[OpenRoute(choose_route(servers, routes, BLOCKS, **options), options.get("bulk", False))] += 1
+    return list(routes.elements())
 
 
 def uses(routes):
@@ -73,7 +73,7 @@ def test_routes_are_cut_inside_spans_to_level_the_work():
     assert share_of_throughput([server("a", 0, 15), server("b", 8, 23), server("c", 15, 30)], 200) > 0.98
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(25))
 def test_many_routes_reach_the_throughput_of_a_planned_placement(seed):
     chance = random.Random(seed)
     count = chance.randint(2, 5)
@@ -82,7 +82,7 @@ def test_many_routes_reach_the_throughput_of_a_planned_placement(seed):
     candidates = [Candidate(Room(*[size] * 4), speed) for size, speed in zip(sizes, speeds, strict=True)]
     spans = place(candidates, BLOCKS, copies=1 + seed % 2, head=HEAD)
     servers = [server(str(index), *span, speeds[index]) for index, span in enumerate(spans)]
-    assert share_of_throughput(servers, 800) > 0.95
+    assert share_of_throughput(servers, 1500) > 0.97
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def choose_route(
     """Routes a sequence of `length` tokens over `span` of a model of `blocks` blocks, beside the open `routes`.
 
     Bulk routes that are open together divide over the replicas in proportion to speed. `prefer` is an earlier route
-    whose servers hold the request's prefix.
+    whose servers hold the request's prefix. `routes` may be a `Counter`, which is quicker for many.
     """
     span = span or Span(0, blocks)
     if gaps := _gaps(servers, span):
@@ -112,11 +112,11 @@ def _offers(
     by_address = {server.address: server for server in servers}
     carried = dict.fromkeys(by_address, 0.0)  # block-tokens in flight
     sessions: Counter[str] = Counter()
-    for route in routes:
+    for route, count in Counter(routes).items():
         for hop in route.hops:
             if server := by_address.get(hop.address):
-                carried[hop.address] += _work(server, hop.span, blocks) * (BULK_TOKENS if route.bulk else 1)
-                sessions[hop.address] += 1
+                carried[hop.address] += count * _work(server, hop.span, blocks) * (BULK_TOKENS if route.bulk else 1)
+                sessions[hop.address] += count
 
     def price(server: Server) -> float:
         elsewhere = max(0, server.load.sessions - sessions[server.address])  # other gateways' sessions

@@ -1,4 +1,4 @@
-"""Child processes that end with the benchmark. Standard library only: the peers' environments import this too."""
+"""Child processes that end with the benchmark."""
 
 import os
 import signal
@@ -7,11 +7,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from typing import TypeVar
+
+from blockswarm_server.local.warden import Warden
 
 CHECKOUT = Path(__file__).parent.parent
 
@@ -41,27 +43,26 @@ class Child:
 
 @contextmanager
 def child(command: Sequence[object], **environment: str) -> Iterator[Child]:
-    """Runs a command as a process group of its own, and ends that group."""
-    with TemporaryDirectory(prefix="blockswarm-benchmark-") as folder:
-        log = Path(folder, "log")
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                [str(word) for word in command],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=CHECKOUT,
-                env=os.environ | environment,
-                process_group=0,
-            )
+    """Runs a command as a process group of its own, which ends however the benchmark does."""
+    log = Path(mkdtemp(prefix="blockswarm-benchmark-"), "log")
+    with closing(Warden(log.parent)) as warden, log.open("wb") as output:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=CHECKOUT,
+            env=os.environ | environment,
+            process_group=0,
+        )
+        warden.watch(process.pid)
         try:
             yield Child(process, log)
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(15)
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            warden.end(process.pid)
             process.wait()
 
 

@@ -32,7 +32,7 @@ def test_tokens_equal_transformers_over_three_two_and_one_spans_and_a_move_fails
     prompts = [story[client : 3 * client + 5] for client in range(CLIENTS)]
     expected = greedy_reference(prompts)
 
-    with running_swarm(pools(a=10, b=10, c=10)) as swarm:
+    with running_swarm(pools(a=10, b=10, c=10), OMP_NUM_THREADS="1") as swarm:
 
         def ask(prompt):
             with Swarm(swarm.endpoint.url, swarm.endpoint.token) as client:

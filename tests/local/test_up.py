@@ -80,8 +80,8 @@ class TestARunningSwarm:
         swarm.up.wait_until(lambda: f"Ready at {swarm.endpoint.url}" in swarm.up.output)
         assert replace(swarm.endpoint, token="wrong").get("/v1/swarm") is None
         assert swarm.endpoint.token not in swarm.up.output
-        for process in family(swarm.up.process.pid):
-            assert swarm.endpoint.token not in str([process.cmdline(), process.environ()])
+        assert swarm.endpoint.token not in str([process.cmdline() for process in family(swarm.up.process.pid)])
+        assert swarm.endpoint.token not in str([psutil.Process(pid).environ() for pid in spans(swarm.servers())])
 
     def test_only_the_user_can_read_the_key_and_the_token(self, swarm):
         folder = folder_of(swarm.up.output)

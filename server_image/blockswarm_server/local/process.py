@@ -29,6 +29,7 @@ class Process:
         self.crash: Crash | None = None  # set while it waits to start again
         self._command, self._log, self._environment, self._warden = command, log, environment, warden
         self._child: subprocess.Popen[bytes] | None = None
+        self._since = 0.0  # when it last started or ended
         self._streak = 0
         self._kill_at: float | None = None
         self._start()

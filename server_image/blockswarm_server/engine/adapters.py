@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
@@ -82,10 +81,19 @@ def parse_adapter(
     return Adapter(digest, blocks, trained)
 
 
+def blank_bank(projection: Projection, slots: int, rank: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    down = like.new_zeros(slots, len(projection.names), rank, projection.width)
+    return down, like.new_zeros(slots, rank, projection.bounds[-1])
+
+
+def blank_banks(block: Block, slots: int, rank: int) -> list[Tensor]:
+    return [bank for projection in block.projections for bank in blank_bank(projection, slots, rank, block.cache)]
+
+
 def banks(block: Block, slots: Sequence[Adapter]) -> list[Tensor]:
     """`Block.banks` for these adapters, each padded with zeros to the largest rank among them."""
-
-    def bank(projection: Projection) -> tuple[Tensor, Tensor]:
+    tensors: list[Tensor] = []
+    for projection in block.projections:
         found = [
             (slot, part, factors)
             for slot, adapter in enumerate(slots)
@@ -93,11 +101,9 @@ def banks(block: Block, slots: Sequence[Adapter]) -> list[Tensor]:
             if (factors := adapter.blocks[block.index].get(name))
         ]
         rank, bounds = max((len(factors.down) for _, _, factors in found), default=0), projection.bounds
-        down = torch.zeros(len(slots), len(projection.names), rank, projection.width, dtype=block.cache.dtype)
-        up = torch.zeros(len(slots), rank, bounds[-1], dtype=block.cache.dtype)
+        down, up = blank_bank(projection, len(slots), rank, block.cache)
         for slot, part, factors in found:
             down[slot, part, : len(factors.down)] = factors.down
             up[slot, : len(factors.down), bounds[part] : bounds[part + 1]] = factors.up.T * factors.scale
-        return down, up
-
-    return [tensor.to(block.cache.device) for projection in block.projections for tensor in bank(projection)]
+        tensors += down, up
+    return tensors

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from blockswarm.ends import Head
+from blockswarm_server.engine.adapters import blank_banks
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.block import Block, Program
+from blockswarm_server.engine.compiler import compile_block
 from blockswarm_server.engine.layout import Line, lay_out
 from blockswarm_server.engine.linear import Frozen
 from blockswarm_server.engine.weights import BlockWeights, read_block
@@ -58,8 +60,6 @@ class Builder:
         return head
 
     def _tuned_block(self, index: int, weights: BlockWeights) -> Block:
-        from blockswarm_server.engine.compiler import compile_block
-
         block = Block(self._architecture, index, weights, tuned_kernels(self._device), self._device)
         if block.kind not in self._programs:
             if not block.has_experts:  # how tokens spread over experts is known only at run time
@@ -77,11 +77,7 @@ class Builder:
         def noise(*shape: int) -> Tensor:
             return torch.randn(shape, generator=random).to(self._device, model.dtype)
 
-        tuned.banks = plain.banks = [
-            noise(*shape) / projection.width**0.5
-            for projection in tuned.projections
-            for shape in ((2, len(projection.names), 8, projection.width), (2, 8, projection.bounds[-1]))
-        ]
+        tuned.banks = plain.banks = [noise(*bank.shape) / model.hidden_size**0.5 for bank in blank_banks(tuned, 2, 16)]
         tuned.allocate(CHECK_PAGES)
         plain.allocate(CHECK_PAGES)
         for slot in (-1, 1):

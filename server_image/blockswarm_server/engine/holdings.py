@@ -1,6 +1,6 @@
 """The part of a model that is in this server's memory. It changes only on the compute thread."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -27,7 +27,7 @@ class Holdings:
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by digest: served ones, and those that sessions use
     slots: dict[str, int] = field(default_factory=dict)  # those that are in the blocks' banks
     span: Span = NO_BLOCKS
-    revision: int = 0  # rises whenever a tensor is replaced
+    watchers: list[Callable[[bool], None]] = field(default_factory=list)  # told if only the banks were replaced
 
     def add(self, block: Block) -> None:
         block.banks = banks(block, [self.adapters[digest] for digest in self.slots])
@@ -50,7 +50,7 @@ class Holdings:
             for block in self.blocks.values():
                 block.banks = banks(block, [self.adapters[digest] for digest in slots])
             self.slots = slots
-            self._changed()
+            self._changed(banks_only=True)
 
     def enter(self, inputs: list[Array], positions: Tensor) -> Tensor:
         """The first block's input, from token ids or hidden states."""
@@ -64,6 +64,12 @@ class Holdings:
             parts.append(part.to(self.architecture.dtype))
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
-    def _changed(self) -> None:
+    def run(self, span: Span, hidden: Tensor, positions: Tensor, table: Tensor, slots: Tensor | None) -> Tensor:
+        for index in span.blocks:
+            hidden = self.blocks[index].step(hidden, positions, table, slots)
+        return hidden
+
+    def _changed(self, banks_only: bool = False) -> None:
         self.span = Span(min(self.blocks), max(self.blocks) + 1) if self.blocks else NO_BLOCKS
-        self.revision += 1
+        for watcher in self.watchers:
+            watcher(banks_only)

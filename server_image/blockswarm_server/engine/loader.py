@@ -76,7 +76,8 @@ class Loader:
             self.warm = self._holdings.span if self.worker.meter else NO_BLOCKS
             self._on_change()
         if is_current() and span.size:
-            self.worker.call(self.worker.runner.capture)
+            if replays := self.worker.runner.replays:
+                self.worker.call(replays.prepare)
             if not self.worker.meter:
                 self.worker.call(self.worker.calibrate)
                 log.info("serving blocks %s of %s", span, self.model.name)

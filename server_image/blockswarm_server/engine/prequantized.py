@@ -3,7 +3,6 @@
 Only weights stay quantized here. Where a checkpoint also asks for quantized activations, they keep the model's dtype.
 """
 
-from math import gcd
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from blockswarm.checkpoint import Checkpoint, CheckpointError
 from blockswarm_server.kernels.matrix import Format, Matrix
+from blockswarm_server.kernels.quantize import bitsandbytes_functional, from_bitsandbytes
 
 _SCHEMES: dict[tuple[str, int], Format] = {("int", 4): "int4", ("int", 8): "int8", ("float", 8): "fp8"}
 _LAYOUTS = ("pack-quantized", "float-quantized", "int-quantized", "naive-quantized")
@@ -86,17 +86,16 @@ def _compressed(tensors: dict[str, Tensor], shape: tuple[int, int], config: dict
 
 
 def _bitsandbytes(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Matrix:
-    from bitsandbytes.functional import QuantState, dequantize_blockwise
-
-    packed = tensors["weight"].view(torch.uint8).flatten()
+    functional, packed = bitsandbytes_functional(), tensors["weight"]
     parts = {name.removeprefix("weight."): tensor for name, tensor in tensors.items() if name.startswith("weight.")}
-    state = QuantState.from_dict(parts, packed.device)
-    absmax = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
-    rows, width = shape
-    codes = torch.stack([packed >> 4, packed & 15], dim=1).flatten()[: rows * width].view(shape)
-    group = gcd(width, state.blocksize)  # its blocks run on across the ends of rows
-    scales = absmax.float().repeat_interleave(state.blocksize // group)[: rows * width // group].view(rows, -1)
+    state = functional.QuantState.from_dict(parts, packed.device)
+    absmax = (
+        functional.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+    )
+    matrix = from_bitsandbytes(packed, absmax, shape, state.blocksize)
     if state.quant_type == "nf4":
-        return Matrix("nf4", codes, scales, group)
+        return matrix
+    if matrix.scales is None:
+        return Matrix("none", functional.dequantize_4bit(packed, state))
     whole = (state.code * 192).round()  # FP4's values times 192 are whole numbers that FP8 holds exactly
-    return Matrix("fp8", whole[codes.int()].to(torch.float8_e4m3fn), scales / 192, group)
+    return Matrix("fp8", whole[matrix.codes.int()].to(torch.float8_e4m3fn), matrix.scales / 192, matrix.group)

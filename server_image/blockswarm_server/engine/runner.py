@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -10,14 +9,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from blockswarm.arrays import Array
-from blockswarm.protocol import PAGE_TOKENS, STEP_TOKENS, Failure, Hidden, Logits, Result, Sample, Score, Span, Step
-from blockswarm_server.engine.graphs import Graphs
+from blockswarm.protocol import STEP_TOKENS, Failure, Hidden, Logits, Result, Sample, Score, Span, Step
 from blockswarm_server.engine.holdings import Holdings
 from blockswarm_server.engine.layout import Layout, Line, lay_out
+from blockswarm_server.engine.replays import Replays
 from blockswarm_server.engine.sampling import answer
 from blockswarm_server.engine.scheduler import SHORT_STEP, Batch, Outcome, Placed
-
-GRAPH_ROWS = 128
 
 
 @dataclass(slots=True)
@@ -37,7 +34,7 @@ class _Group:
 class Runner:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
-        self._graphs: dict[tuple[int, Span], Graphs] = {}  # by the holdings' revision too
+        self.replays = Replays(holdings) if holdings.device.type == "cuda" else None
 
     def run(self, batch: Batch) -> list[Outcome]:
         if batch.copies:
@@ -56,33 +53,14 @@ class Runner:
                 self._visit(group, segment.start)
             if passing:
                 self._advance(passing, segment)
+        if self._holdings.device.type == "cuda":  # so that a batch with no output is timed, and blamed, as itself
+            torch.cuda.current_stream().synchronize()
         return [outcome for group in groups.values() for outcome in self._leave(group)]
 
     def run_blocks(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
-        graphs = self._graphs.get((self._holdings.revision, span))
-        if graphs and all(line.rows <= SHORT_STEP for line in lines):
-            return graphs(hidden, *layout)
-        return self._run_each(span, hidden, *layout)
-
-    def capture(self) -> None:
-        """Records CUDA graphs of the whole span, once it has stopped changing. Experts' routing cannot be recorded."""
-        holdings, model = self._holdings, self._holdings.architecture
-        key = (holdings.revision, holdings.span)
-        if holdings.device.type != "cuda" or key in self._graphs:
-            return
-        self._graphs = {}
-        if holdings.blocks and all(block.programs for block in holdings.blocks.values()):
-            pages = -(-model.max_context // PAGE_TOKENS)
-            run = partial(self._run_each, holdings.span)
-            graphs = Graphs(run, model.hidden_size, model.dtype, holdings.device, pages, GRAPH_ROWS)
-            for with_slots in {False, bool(holdings.slots)}:
-                graphs.capture(with_slots)
-            self._graphs = {key: graphs}
-
-    def _run_each(self, span: Span, hidden: Tensor, positions: Tensor, table: Tensor, slots: Tensor | None) -> Tensor:
-        for index in span.blocks:
-            hidden = self._holdings.blocks[index].step(hidden, positions, table, slots)
-        return hidden
+        if self.replays and all(line.rows <= SHORT_STEP for line in lines):
+            return self.replays.run(span, hidden, layout)
+        return self._holdings.run(span, hidden, *layout)
 
     def _enter(self, steps: list[Placed]) -> _Group:
         holdings = self._holdings

@@ -18,13 +18,16 @@ def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) ->
         return [Result(logits=Array.of(rows)) for rows in logits.split([output.last for output, _ in wishes])]
     logprobs = logits.log_softmax(-1, dtype=torch.float32)
     tokens, first = _argmax(logprobs), 0
+    draws: dict[int, tuple[Sample, int]] = {}  # by row, with the position of the token to be drawn
     for output, length in wishes:
         if isinstance(output, Score):
             tokens[first : first + output.last] = output.targets
         elif isinstance(output, Sample) and not _is_plain_greedy(output.sampling):
-            for row in range(output.last):
-                tokens[first + row] = _draw(logits[first + row], output, length - output.last + row + 1)
+            draws |= {first + row: (output, length - output.last + row + 1) for row in range(output.last)}
         first += output.last
+    if draws:
+        for row, token in zip(draws, _draw(logits[list(draws)].float(), list(draws.values())), strict=True):
+            tokens[row] = token
     chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None]).view(-1).tolist()
 
     results: list[Result | Failure] = []
@@ -56,41 +59,50 @@ def _is_plain_greedy(sampling: Sampling) -> bool:
     return not (sampling.temperature or sampling.penalizes or sampling.logit_bias)
 
 
-def _draw(logits: Tensor, sample: Sample, position: int) -> int:
-    """The token at `position`. The filters run in transformers' order."""
-    sampling = sample.sampling
-    scores = _adjust(logits.to(torch.float32, copy=True), sample, position)
+def _draw(scores: Tensor, draws: list[tuple[Sample, int]]) -> list[int]:
+    """A token for each row, all rows at once. The filters act in transformers' order."""
+    for row, (sample, position) in enumerate(draws):
+        _adjust(scores[row], sample, position)
+    samplings = [sample.sampling for sample, _ in draws]
+    temperature, floor = scores.new_tensor([[max(one.temperature, 1e-6), one.min_p] for one in samplings]).split(1, 1)
+    weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp()  # the likeliest token has 1
+    if any(one.top_k or one.top_p < 1 for one in samplings):
+        floor = floor.maximum(_ranked_floor(weights, samplings, LIKELY))
+    totals = (weights * (weights >= floor)).cumsum(1, dtype=torch.float64)
+    uniform = totals.new_tensor([[_uniform(sample.sampling, position)] for sample, position in draws])
+    tokens = torch.searchsorted(totals, totals[:, -1:] * uniform, right=True)
+    return tokens.clamp(max=scores.shape[1] - 1).view(-1).tolist()
+
+
+def _uniform(sampling: Sampling, position: int) -> float:
     if not sampling.temperature:
-        return _argmax(scores[None])[0]
-    weights = ((scores - scores.max()) / max(sampling.temperature, 1e-6)).exp()  # the likeliest token has 1
-    if 0 < sampling.top_k < len(weights):
-        weights *= weights >= weights.topk(sampling.top_k).values[-1]
-    floor = max(sampling.min_p, _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0)
-    if floor:
-        weights *= weights >= floor
-    totals = weights.cumsum(0, dtype=torch.float64)
-    digest = blake2b(f"{sampling.seed} {position}".encode(), digest_size=6).digest()
-    token = torch.searchsorted(totals, totals[-1] * (int.from_bytes(digest) / 2**48), right=True)
-    return min(int(token), len(weights) - 1)
+        return 0.0  # of equally likely tokens, the first
+    return int.from_bytes(blake2b(f"{sampling.seed} {position}".encode(), digest_size=6).digest()) / 2**48
 
 
-def _adjust(scores: Tensor, sample: Sample, position: int) -> Tensor:
+def _adjust(scores: Tensor, sample: Sample, position: int) -> None:
     sampling = sample.sampling
     if sampling.penalizes and sample.history:
         history = sample.history.tensor()[:position].to(scores.device, torch.int64)
-        seen = scores[history]
+        seen, written = scores[history], history[sample.prompt_length :]
         scores[history] = torch.where(seen < 0, seen * sampling.repetition_penalty, seen / sampling.repetition_penalty)
-        written, counts = history[sample.prompt_length :].unique(return_counts=True)
-        scores[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        scores[written] -= sampling.presence_penalty
+        scores.index_add_(0, written, scores.new_full(written.shape, -sampling.frequency_penalty))
     if sampling.logit_bias:
         scores[list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
-    return scores
+    if not sampling.temperature:
+        scores.masked_fill_(scores < scores.max(), -math.inf)
 
 
-def _nucleus_floor(weights: Tensor, top_p: float) -> float:
-    """The weight of the least likely token in the smallest set that has `top_p` of the total."""
-    needed = top_p * weights.sum()
-    ranked = weights.topk(min(LIKELY, len(weights))).values
-    if ranked.sum() < needed:
-        ranked = weights.sort(descending=True).values
-    return float(ranked[torch.searchsorted(ranked.cumsum(0), needed).clamp(max=len(ranked) - 1)])
+def _ranked_floor(weights: Tensor, samplings: list[Sampling], depth: int) -> Tensor:
+    """For each row, the least weight that top-k and then top-p keep. It ranks `depth` tokens, or all if it must."""
+    vocabulary = weights.shape[1]
+    counts = [one.top_k if one.top_k < vocabulary else 0 for one in samplings]
+    ranked = weights.topk(min(max(depth, *counts), vocabulary)).values
+    top_k = torch.tensor(counts, device=weights.device)[:, None]
+    floor = ranked.gather(1, (top_k - 1).clamp(min=0)) * (top_k > 0)
+    top_p = weights.new_tensor([[one.top_p] for one in samplings])
+    last = torch.searchsorted(ranked.cumsum(1), top_p * (weights * (weights >= floor)).sum(1, keepdim=True))
+    if depth < vocabulary and ((last == ranked.shape[1]) & (top_p < 1)).any():
+        return _ranked_floor(weights, samplings, vocabulary)
+    return floor.maximum(ranked.gather(1, last.clamp(max=ranked.shape[1] - 1)) * (top_p < 1))

@@ -214,7 +214,6 @@ class Worker:
             if not holdings.adapters.keys() <= needed:
                 holdings.seat(digest for digest in holdings.slots if digest in needed)
                 holdings.adapters = {digest: found for digest, found in holdings.adapters.items() if digest in needed}
-                self.runner.capture()
 
     def _flush(self) -> None:
         if outcomes := self.scheduler.outcomes:

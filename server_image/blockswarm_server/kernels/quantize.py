@@ -24,7 +24,7 @@ def quantize(weight: Tensor, format: Format) -> Matrix:
     if format == "none":
         return Matrix("none", weight)
     if format == "nf4":
-        packed, state = _bitsandbytes().quantize_4bit(weight.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4")
+        packed, state = bitsandbytes_functional().quantize_4bit(weight.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4")
         return from_bitsandbytes(packed, state.absmax, weight.shape, NF4_BLOCK)
     # In slices: float32 temporaries stay small, and on a CPU stay in its cache.
     elements = 1 << (17 if weight.is_cpu else 24)
@@ -79,7 +79,7 @@ def _nonzero(scales: Tensor) -> Tensor:
 
 
 @cache
-def _bitsandbytes() -> ModuleType:
+def bitsandbytes_functional() -> ModuleType:
     """On import it fetches a CPU kernel that we never call from the hub, through `kernels`, or warns that it cannot."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]

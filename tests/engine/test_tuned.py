@@ -1,0 +1,69 @@
+"""The compiled path gives the reference's results, and a server that cannot build it still serves."""
+
+import pytest
+import torch
+
+from blockswarm_server.kernels import cpu
+from tests.engine.oracle import assert_matches, local_logits, random_tokens, swarm_logits
+from tests.support.adapters import peft_adapter
+from tests.support.models import SMOL, reference_model, tiny_checkpoint
+from tests.support.route import Engines
+
+HALVES = [(0, 3), (3, 6)]
+
+
+async def test_compiled_blocks_equal_transformers_and_peft(tiny_llama, tmp_path):
+    adapted = peft_adapter(tiny_llama, tmp_path, r=4, target_modules=["q_proj", "v_proj", "down_proj"])
+    with Engines(tiny_llama, HALVES, adapters={"one": str(tmp_path)}, tuned=True) as engines:
+        assert engines.report().plain_reason is None
+        await assert_matches(engines, reference_model(tiny_llama), prompts=(1, 30, 300))
+        await assert_matches(engines, adapted, adapter="one")
+
+
+@pytest.mark.parametrize("family", ["gemma2", "bloom", "mixtral"])
+async def test_windows_caps_alibi_and_experts_on_the_tuned_kernels(tmp_path, family):
+    folder = tiny_checkpoint(tmp_path, family)
+    with Engines(folder, HALVES, tuned=True) as engines:
+        assert engines.report().plain_reason is None
+        await assert_matches(engines, reference_model(folder))
+
+
+async def test_bfloat16_is_no_further_from_float32_than_transformers_own():
+    from transformers import AutoTokenizer
+
+    text = "The lighthouse keeper climbed the stairs every evening to light the lamp, and wrote down the weather. " * 3
+    tokens = AutoTokenizer.from_pretrained(SMOL)(text).input_ids
+    exact = local_logits(reference_model(SMOL), tokens).log_softmax(-1)
+    own = local_logits(reference_model(SMOL, torch.bfloat16), tokens).log_softmax(-1)
+    with Engines(SMOL, [(0, 15), (15, 30)], dtype="bfloat16", tuned=True) as engines:
+        assert engines.report().plain_reason is None
+        found = (await swarm_logits(engines, tokens, prompt=len(tokens) - 16)).log_softmax(-1)
+    assert (found - exact).abs().mean() <= (own - exact).abs().mean()
+
+
+async def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(torch._inductor.config.cpp, "cxx", (str(tmp_path / "no-compiler"),))
+    with Engines(tiny_llama, [(0, 6)], tuned=True) as engines:
+        assert "compiler" in engines.report().plain_reason.lower()
+        assert "plain path" in caplog.text
+        await assert_matches(engines, reference_model(tiny_llama))
+
+
+async def test_a_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch):
+    folder, attend = tiny_checkpoint(tmp_path, "mixtral"), cpu.attend
+    monkeypatch.setattr(cpu, "attend", lambda *arguments: attend(*arguments) * 1.02)
+    with Engines(folder, [(0, 6)], tuned=True) as engines:
+        assert "differs from the plain reference" in engines.report().plain_reason
+        await assert_matches(engines, reference_model(folder))
+
+
+async def test_a_damaged_compiled_file_is_built_again(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with Engines(tiny_llama, [(0, 6)], tuned=True) as engines:
+        before = await swarm_logits(engines, random_tokens(9), prompt=8)
+    damaged = next(tmp_path.glob("blockswarm/blocks/*.pt2"))
+    damaged.write_bytes(damaged.read_bytes()[:1000])
+    with Engines(tiny_llama, [(0, 6)], tuned=True) as engines:
+        assert engines.report().plain_reason is None
+        assert torch.equal(await swarm_logits(engines, random_tokens(9), prompt=8), before)

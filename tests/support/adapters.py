@@ -1,0 +1,18 @@
+"""Random PEFT adapters for tests."""
+
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.support.models import reference_model
+
+
+def peft_adapter(model, folder, seed=0, **options):
+    """Saves a LoRA that changes the model's output, and returns PEFT's model with it, the oracle."""
+    adapted = get_peft_model(reference_model(model), LoraConfig(**options)).eval()
+    random = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, weight in adapted.named_parameters():
+            if "lora_" in name:
+                weight.copy_(0.05 * torch.randn(weight.shape, generator=random))
+    adapted.save_pretrained(folder)
+    return adapted

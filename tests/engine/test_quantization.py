@@ -1,0 +1,129 @@
+"""Quantizing on load, and checkpoints that come quantized."""
+
+import pytest
+import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, CompressedTensorsConfig
+
+from blockswarm_server.kernels.quantize import bitsandbytes_functional, quantize
+from tests.engine.oracle import THIRDS, assert_matches
+from tests.engine.test_families import edit_config
+from tests.support.adapters import peft_adapter
+from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.route import Engines
+
+FORMATS = ["int8", "fp8", "nf4", "int4"]
+
+
+@torch.no_grad()
+def round_weights(model, format):
+    """Gives a stock model's block matrices, experts included, the values that they have in a format."""
+    for name, weight in model.named_parameters():
+        if ".layers." in name and weight.ndim > 1 and "lora_" not in name and not name.endswith("gate.weight"):
+            for matrix in weight.view(-1, *weight.shape[-2:]):
+                matrix.copy_(quantize(matrix.clone(), format).dense(torch.float32))
+    return model
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+async def test_blocks_compute_with_the_quantized_weights(tmp_path, family, format):
+    folder = tiny_checkpoint(tmp_path, family)
+    with Engines(folder, THIRDS, quantization=format) as engines:
+        assert engines.report().model.quantization == format
+        await assert_matches(engines, round_weights(reference_model(folder), format))
+
+
+async def test_an_adapter_over_compiled_quantized_blocks_equals_peft(tiny_llama, tmp_path):
+    model = round_weights(peft_adapter(tiny_llama, tmp_path, target_modules="all-linear"), "int4")
+    with Engines(tiny_llama, THIRDS, {"one": str(tmp_path)}, quantization="int4", tuned=True) as engines:
+        assert engines.report().plain_reason is None
+        await assert_matches(engines, model, adapter="one")
+
+
+def bitsandbytes_model(folder, **options):
+    bitsandbytes_functional()
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32, **options)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel rounds its inputs to bfloat16
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+async def test_nf4_equals_transformers_own_bitsandbytes_model(tiny_llama):
+    with Engines(tiny_llama, THIRDS, quantization="nf4") as engines:
+        await assert_matches(engines, bitsandbytes_model(tiny_llama, bnb_4bit_quant_type="nf4"))
+
+
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", False), ("nf4", True), ("fp4", False)])
+async def test_a_bitsandbytes_checkpoint_loads(tiny_llama, tmp_path, kind, nested):
+    model = bitsandbytes_model(tiny_llama, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=nested)
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    with Engines(str(tmp_path), THIRDS) as engines:
+        await assert_matches(engines, model)
+
+
+SCHEMES = {
+    "W4A16": ("int4", {"num_bits": 4, "strategy": "group", "group_size": 32}),
+    "W4A16 asymmetric": ("int4", {"num_bits": 4, "strategy": "group", "group_size": 16, "symmetric": False}),
+    "W8A16": ("int8", {"num_bits": 8, "strategy": "channel"}),
+    "FP8": ("fp8", {"num_bits": 8, "type": "float", "strategy": "tensor"}),
+    "FP8 by channel": ("fp8", {"num_bits": 8, "type": "float", "strategy": "channel"}),
+    "FP8 by tile": ("fp8", {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [32, 32]}),
+}
+
+
+@torch.no_grad()
+def compress(folder, output, weights):
+    """Rounds to nearest, and saves through compressed-tensors as llm-compressor does."""
+    model = reference_model(folder)
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    ignored = ["lm_head", "model.layers.1.self_attn.k_proj"]
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignored))
+    for module in model.modules():
+        if hasattr(module, "weight_scale"):
+            rows, columns = module.weight_scale.reshape(len(module.weight_scale), -1).shape
+            tiles = module.weight.view(rows, len(module.weight) // rows, columns, -1)
+            scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), module.quantization_scheme.weights)
+            module.weight_scale.copy_(scale.view_as(module.weight_scale))
+            module.weight_zero_point.copy_(zero.view_as(module.weight_scale))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(output, max_shard_size="40KB")
+    compressor.update_config(output)
+    return str(output)
+
+
+@pytest.mark.parametrize(("format", "weights"), SCHEMES.values(), ids=SCHEMES)
+async def test_a_compressed_tensors_checkpoint_equals_transformers(tiny_llama, tmp_path, format, weights):
+    folder = compress(tiny_llama, tmp_path, weights)
+    unpacked = CompressedTensorsConfig(run_compressed=False)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=unpacked)
+    with Engines(folder, THIRDS) as engines:
+        assert engines.report().model.quantization == format
+        await assert_matches(engines, model)
+
+
+def groups(**weights):
+    scheme = {"weights": {"type": "int", "num_bits": 4} | weights}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": scheme}}
+
+
+@pytest.mark.parametrize(
+    ("config", "asked", "named"),
+    [
+        ({"quant_method": "gptq"}, "none", "gptq"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "none", "8-bit"),
+        (groups() | {"format": "nvfp4-pack-quantized"}, "none", "nvfp4"),
+        (groups(num_bits=3), "none", "3-bit"),
+        (groups(actorder="group"), "none", "actorder"),
+        (groups(), "nf4", "already quantized to int4"),
+    ],
+)
+def test_other_formats_are_refused_by_name(tmp_path, config, asked, named):
+    edit_config(tiny_checkpoint(tmp_path), quantization_config=config)
+    with Engines(str(tmp_path), [(0, 6)], quantization=asked) as engines:
+        assert named in engines.report().problem.message

@@ -1,0 +1,147 @@
+"""The scheduler's policy, and a property test that plays it against a model of the cache's contents."""
+
+import random
+from itertools import count
+
+import pytest
+
+from blockswarm.arrays import Array
+from blockswarm.protocol import PAGE_TOKENS, Failure, Reuse, Span, Step
+from blockswarm_server.calls import Call, Hop
+from blockswarm_server.engine.pages import Pages
+from blockswarm_server.engine.scheduler import IDLE_SECONDS, Scheduler
+
+CLOSED = Failure("closed", "lost")
+
+
+def scheduler(tokens):
+    return Scheduler(Pages(tokens // PAGE_TOKENS), max_rows=512, chunk_rows=256, rope_offset=lambda length: 0)
+
+
+def call(session, work, timeout=60.0, span=(0, 4)):
+    """A session with a lower number is older."""
+    return Call(0, "gateway", session, float(session), timeout, None, (Hop("", Span(*span)),), work)
+
+
+def step(position, rows, sequence=0, **fields):
+    return Step(sequence, position, Array.of_tokens([5] * rows), **fields)
+
+
+def run(queue, *calls, now=0.0):
+    """The sessions of the steps in the next batch."""
+    for one in calls:
+        queue.submit(one, now)
+    batch = queue.next_batch(now)
+    queue.publish(batch)
+    return [placed.call.session for placed in batch.steps]
+
+
+def failures(queue):
+    return [(call.session, outcome.code) for call, outcome in queue.outcomes]
+
+
+def test_more_than_the_whole_cache_is_refused_at_once_and_the_next_request_is_served():
+    queue = scheduler(64)
+    assert run(queue, call(1, step(0, 65)), call(2, step(0, 8))) == [2]
+    assert failures(queue) == [(1, "too_large")]
+
+
+def test_requests_that_wait_for_a_full_cache_all_fail_at_their_deadline():
+    queue = scheduler(64)
+    run(queue, call(1, step(0, 64)))
+    assert run(queue, *(call(session, step(0, 8), timeout=1.0) for session in range(2, 7))) == []
+    assert run(queue, now=0.99) == failures(queue) == []
+    run(queue, now=1.01)
+    assert failures(queue) == [(session, "timeout") for session in range(2, 7)]
+
+
+def test_an_idle_sessions_pages_go_to_a_newcomer():
+    queue = scheduler(64)
+    run(queue, call(1, step(0, 64)))
+    assert run(queue, call(2, step(0, 20)), now=IDLE_SECONDS + 1) == [2]
+    with pytest.raises(Exception, match="went to other requests"):
+        queue.submit(call(1, step(64, 1)), 0.0)
+
+
+def test_when_growing_sessions_fill_the_cache_the_older_goes_on():
+    queue = scheduler(64)
+    run(queue, call(1, step(0, 16)), call(2, step(0, 16)))
+    run(queue, call(1, step(16, 16)), call(2, step(16, 16)))
+    assert run(queue, call(2, step(32, 1)), call(1, step(32, 1))) == [1]
+    assert failures(queue) == [(2, "lost")]
+
+
+def test_a_long_prompt_delays_a_decoding_session_by_one_chunk():
+    queue = scheduler(8192)
+    run(queue, call(1, step(0, 8)))
+    chunks = [call(2, step(256 * index, 256, extent=2048)) for index in range(8)]
+    assert run(queue, *chunks, call(1, step(8, 1))) == [1, 2]
+    assert run(queue, call(1, step(9, 1)), call(3, step(0, 100))) == [1, 2]
+    assert run(queue, call(1, step(10, 1))) == [1, 3]
+
+
+def test_a_prefix_is_found_only_for_the_blocks_that_it_was_computed_in():
+    queue, keys = scheduler(256), [b"first", b"second"]
+    run(queue, call(1, step(0, 40, page_keys=keys)))
+    queue.end(1, CLOSED)
+    run(queue, call(2, Reuse(0, [*keys, b"third"])), call(3, Reuse(0, keys), span=(0, 5)))
+    assert [outcome.reused for _, outcome in queue.outcomes] == [32, 0]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_step_reads_its_own_history_and_no_page_leaks(seed):
+    """Appends, crops, forks, prefix hits and evictions at random. A cell holds the history that led to it."""
+    rng, queue, cells = random.Random(seed), scheduler(20 * PAGE_TOKENS), {}
+    sessions, ids, sent = {}, count(1), {}
+
+    def send(session, sequence, history, position, parent=None):
+        full = range(position // PAGE_TOKENS + 1, len(history) // PAGE_TOKENS + 1)
+        keys = [bytes(history[: page * PAGE_TOKENS]) for page in full]
+        work = Step(sequence, position, Array.of_tokens(history[position:]), parent=parent, page_keys=keys)
+        sessions[session][sequence] = history
+        sent[id(work)] = work, history
+        queue.submit(call(session, work), 0.0)
+
+    def more(history):
+        return history + [rng.choice([1, 1, 1, 1, 1, 1, 1, 2]) for _ in range(rng.choice([1, 1, 5, 16, 30]))]
+
+    for now in range(150):
+        sessions = {session: rows for session, rows in sessions.items() if session in queue.sessions}
+        for _ in range(rng.randrange(5)):
+            action = rng.choice(["new", "append", "append", "append", "crop", "fork", "end"]) if sessions else "new"
+            if action == "new":
+                sessions[session := next(ids)] = {}
+                history = more([1] * rng.choice([0, 20, 40]))
+                keys = [bytes(history[:end]) for end in range(PAGE_TOKENS, len(history), PAGE_TOKENS)]
+                found = len(queue.pages.find((key, Span(0, 4)) for key in keys)) * PAGE_TOKENS
+                queue.submit(call(session, Reuse(0, keys)), 0.0)
+                send(session, 0, history, found)
+                continue
+            session = rng.choice(list(sessions))
+            sequence, history = rng.choice(list(sessions[session].items()))
+            cut = len(history) if action == "append" else rng.randrange(len(history) + 1)
+            if action == "end":
+                queue.end(session, CLOSED)
+                del sessions[session]
+            elif action == "fork":
+                send(session, next(ids), more(history[:cut]), cut, parent=sequence)
+            else:
+                send(session, sequence, more(history[:cut]), cut)
+
+        batch = queue.next_batch(now / 10)
+        offsets = range(PAGE_TOKENS)
+        cells |= {(to, offset): cells.get((source, offset)) for source, to in batch.copies for offset in offsets}
+        reads = []
+        for _, work, pages, _ in batch.steps:
+            history = sent[id(work)][1]
+            places = [(pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(len(history))]
+            cells |= {places[at]: history[: at + 1] for at in range(work.position, len(history))}
+            reads.append((places, history))
+        for places, history in reads:
+            assert [cells.get(place) for place in places] == [history[: at + 1] for at in range(len(history))]
+        queue.publish(batch)
+
+    assert len(cells) > 10 * PAGE_TOKENS
+    for session in list(queue.sessions):
+        queue.end(session, CLOSED)
+    assert sorted(queue.pages.take() for _ in range(queue.pages.free)) == list(range(1, 21))

@@ -94,7 +94,13 @@ class Rollout:
 
     @cached_property
     def starting(self) -> bool:
-        return any(server.starting for server in self.servers)
+        """Whether some pod is on its way, counting those that this round creates."""
+        due = not self._refused and any(map(self._vacancies, self.pools))
+        return due or any(server.starting for server in self.servers)
+
+    @property
+    def _refused(self) -> bool:
+        return self.observation.trouble is not None and self.observation.trouble.reason == Reason.POD_REFUSED
 
     @cached_property
     def may_interrupt(self) -> bool:
@@ -129,7 +135,7 @@ class Rollout:
     def _vacancies(self, pool: Pool) -> int:
         surge = self.observation.spec.rollout.max_surge
         free = pool.replicas + surge - sum(not server.pod.cordoned for server in pool.servers)
-        waiting = any(server.leaving and not server.gone for server in self.servers) or self.starting
+        waiting = any(server.starting or (server.leaving and not server.gone) for server in self.servers)
         loading = self.current.fits_without(set()) and not self.current.settled
         if surge and not (waiting or loading) and all(server.usable for server in pool.fresh):
             free = max(free, 1)  # no old pod can be spared yet, as when new weights need a route of their own
@@ -197,8 +203,7 @@ class Rollout:
         """Whether a new pod can start only after an old one has gone."""
         if not any(server.pod.revision != pool.revision for server in pool.servers) or not pool.replicas:
             return False
-        trouble = self.observation.trouble
-        refused = trouble is not None and trouble.reason == Reason.POD_REFUSED and len(pool.fresh) < pool.replicas
+        refused = self._refused and len(pool.fresh) < pool.replicas
         waited = any(self._unschedulable(s) and s.faulty_for(self.now) >= SCHEDULING_SECONDS for s in pool.fresh)
         return not pool.emptying and (self.observation.spec.rollout.max_surge == 0 or refused or waited)
 

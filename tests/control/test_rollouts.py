@@ -143,6 +143,7 @@ def test_a_swarm_moves_to_another_pool():
     assert sorted(cluster.settle().processes) == ["smol-spot-0", "smol-spot-1", "smol-spot-2"]
     cluster.edit(servers={"replicas": 2}, extraPools=[])
     assert cluster.settle().spans == HALVES
+    assert not cluster.happened(Reason.NO_SPARE_CAPACITY)
 
 
 @pytest.mark.parametrize("period", [1, 4, 7])
@@ -199,6 +200,7 @@ def test_a_drained_node_hands_over_first(gpus, replicas):
         while not cluster.drain(gpu):
             assert cluster.run(1).whole
             assert cluster.now < 1.8e9 + 300
+        assert not cluster.happened(Reason.NO_SPARE_CAPACITY)
 
 
 def test_a_drain_with_nowhere_to_go_waits_and_says_so():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from blockswarm import Swarm
 from blockswarm_operator.kube.pods import GPU
 from tests.cluster.cluster import PATIENCE, wait_for
 from tests.cluster.stage import installed
@@ -27,7 +28,8 @@ def stage(cluster, images, tmp_path_factory):
         template["spec"]["containers"][0]["env"].append({"name": "OMP_NUM_THREADS", "value": "1"})  # pods share cores
         servers = {"replicas": 2, "device": "cpu", "maxBlocks": 3, "template": template}
         spec = {"model": {"name": "/model"}, "dtype": "float32", "engine": {"tuned": False}, "servers": servers}
-        stage.apply(stage.manifest("tiny", spec))
+        gateway = {"template": stage.template("gateway", image=images.server)}
+        stage.apply(stage.manifest("tiny", spec | {"gateway": gateway}))
         stage.wait_until_settled("tiny")
         stage.apply(traffic_pod(stage))
         stage.kubectl("wait", "pod/traffic", "--for=condition=Ready", f"--timeout={PATIENCE}s")
@@ -124,6 +126,13 @@ def test_scaling_from_two_to_four_and_back(stage, settle):
     wait_for(lambda: len(stage.pods("tiny")) == 2)
 
 
+def test_a_new_version_of_the_model_takes_over_from_a_whole_route_of_the_old(stage, settle):
+    old = uids(stage.pods("tiny"))
+    stage.patch("modelswarm/tiny", {"spec": {"maxContext": 512}})  # servers that differ in it share no route
+    settle()
+    wait_for(lambda: not uids(stage.pods("tiny")) & old)
+
+
 def pretend_gpus(stage):
     return [node["status"]["allocatable"].get(GPU) for node in stage.list("nodes")] == ["1", "1"]
 
@@ -167,3 +176,11 @@ def test_traffic_goes_on_without_the_operator_and_a_new_version_restarts_no_serv
     stage.patch("modelswarm/tiny", {"spec": {"rebalancing": {"minGain": 0.2}}})  # so that it must judge the swarm anew
     settle()
     assert uids(stage.pods("tiny")) == before
+
+
+def test_the_swarm_forms_again_and_a_python_client_follows_when_every_gateway_goes_at_once(stage, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(stage.kubeconfig))
+    with Swarm(f"k8s://{stage.namespace}/tiny", timeout=PATIENCE) as swarm:
+        before = "".join(swarm.stream("Once", max_new_tokens=16, temperature=0))
+        stage.kubectl("delete", "pod", *stage.pods("tiny", "gateway"), "--grace-period=1")
+        assert "".join(swarm.stream("Once", max_new_tokens=16, temperature=0)) == before

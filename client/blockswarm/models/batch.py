@@ -51,4 +51,7 @@ class Batch(NamedTuple):
 
     def positions(self, before: list[int]) -> Tensor:
         """For each column, the position whose output it gets, in rows that already have `before` tokens."""
-        return (torch.tensor(before)[:, None] + self.real.cumsum(1) - 1).clamp(min=0)
+        lengths = torch.tensor(before)[:, None] + self.real.cumsum(1)
+        if not lengths[:, -1:].all():
+            raise SwarmError("a row of the batch is all padding")
+        return (lengths - 1).clamp(min=0)

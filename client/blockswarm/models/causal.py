@@ -35,17 +35,17 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
-        shift_labels: Tensor | None = None,
         num_items_in_batch: Tensor | None = None,
         **options: Any,
     ) -> CausalLMOutputWithPast:
+        shifted = options.pop("shift_labels", None)  # as a parameter, Trainer would require it
         counted = isinstance(logits_to_keep, int)
         keep = int(logits_to_keep) if counted else 0
         logits, states, cache = self._compute(input_ids, attention_mask, inputs_embeds, keep, **options)
         logits = logits if counted else logits[:, logits_to_keep]
         loss = None
         if labels is not None:
-            loss = self.loss_function(logits, labels, logits.shape[-1], num_items_in_batch, shift_labels=shift_labels)
+            loss = self.loss_function(logits, labels, logits.shape[-1], num_items_in_batch, shift_labels=shifted)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=states)
 
     def generate(

@@ -84,8 +84,8 @@ class RemoteSequential(nn.Module):
     ) -> Tensor:
         """The hidden states of every column, without a cache. The rows share one computation of `prefix`."""
         inputs = batch.rows()
-        if not all(map(len, inputs)):
-            raise SwarmError("every row of a batch needs a token that is not padding")
+        if not batch.columns:
+            raise SwarmError("the batch has no tokens")
         first = -1 if prefix and not batch.real[:, 0].all() else 0  # padding that starts a row repeats the prefix's end
         texts = [Text(len(row), range(first, len(row)), continues=prefix is not None) for row in inputs]
         counts = torch.tensor([len(text.picks) for text in texts])

@@ -53,7 +53,7 @@ def run(
         )
         for index, (piece, tensor) in enumerate(zip(pieces, packed, strict=True))
     ]
-    tape = Tape(blocks, RouteRequest(blocks.span, blocks.lora()), forwards, depth, blocks.swarm.timeout)
+    tape = Tape(blocks, RouteRequest(blocks.span, blocks.lora(), bulk=True), forwards, depth, blocks.swarm.timeout)
     return Outputs(*_Pass.apply(blocks, tape, routes, pieces, *sources))
 
 

@@ -1,0 +1,64 @@
+"""Every kind of generation outlives the loss of a server, onto a route that is cut differently."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from transformers import StoppingCriteriaList
+
+from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.swarm import PATIENCE
+from tests.support.tuning import padded_batch
+
+ONE = padded_batch([9])
+
+
+def conversation(model, **options):
+    turns = [padded_batch([length], seed=length)["input_ids"] for length in (7, 4, 2)]
+    if not hasattr(model, "inference_session"):
+        text = turns[0][:, :0]
+        for turn in turns:
+            text = model.generate(torch.cat([text, turn], 1), **options | {"max_new_tokens": 4})
+        return text
+    with model.inference_session():
+        return torch.cat([model.generate(turn, **options | {"max_new_tokens": 4}) for turn in turns], 1)
+
+
+def test_span_2_6_dies_after_five_tokens_and_2_4_and_4_6_take_over(processes, model, local, tmp_path):
+    draft = reference_model(tiny_checkpoint(tmp_path, seed=1, num_hidden_layers=1))
+    runs = [
+        lambda model, **options: model.generate(**ONE, **options),
+        lambda model, **options: model.generate(**ONE, do_sample=True, **options),  # the only user of the seed
+        lambda model, **options: model.generate(**padded_batch([9, 4]), num_beams=3, num_return_sequences=3, **options),
+        lambda model, **options: model.generate(**padded_batch([9, 3, 300]), **options),
+        lambda model, **options: model.generate(**ONE, assistant_model=draft, **options),
+        conversation,
+    ]
+    torch.manual_seed(1)
+    expected = [run(local, max_new_tokens=14).tolist() for run in runs]
+    replaced = []
+
+    def replace_server():
+        for span in ((2, 4), (4, 6)):
+            processes.add_server(span, wait=False)
+        processes.settle()
+        processes.servers[1].signal(signal.SIGKILL)
+        replaced.append(True)
+
+    halfway = threading.Barrier(len(runs), replace_server, PATIENCE)
+
+    def disturbed(run):
+        steps = iter(range(100))
+
+        def pause(ids, scores):
+            if next(steps) == 5:
+                halfway.wait()
+            return torch.zeros(len(ids), dtype=torch.bool)
+
+        return run(model, max_new_tokens=14, stopping_criteria=StoppingCriteriaList([pause])).tolist()
+
+    torch.manual_seed(1)
+    with ThreadPoolExecutor(len(runs)) as pool:
+        assert list(pool.map(disturbed, runs)) == expected
+    assert replaced

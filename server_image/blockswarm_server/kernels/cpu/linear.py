@@ -7,6 +7,7 @@ memory and arithmetic overlap at every row count.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from blockswarm_server.kernels.cpu import ir, memory, op
 from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
-from blockswarm_server.kernels.cpu.panels import UNIT, Layout
+from blockswarm_server.kernels.cpu.panels import UNIT, Layout, unpack_kernel
 from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero_tile
 from blockswarm_server.kernels.matrix import Matrix
 
@@ -37,22 +38,36 @@ class Packed(nn.Module):
         self.register_buffer("panels", memory.on_huge_pages(panels) if panels.is_cpu else panels)
 
     def dense(self) -> Tensor:
-        return self.layout.unpack(self.panels, self.out, self.width, self.group).dense(self.layout.multiplier.dtype)
+        return _ops(self.layout).unpack(self.panels, self.width, self.group)[: self.width, : self.out].T
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != self.layout.multiplier.dtype or x.shape[1:] != (self.width,):
             raise ValueError(f"expected {self.layout.multiplier.dtype} [rows, {self.width}], not {x.dtype} {x.shape}")
-        return _op(self.layout)(op.unit_stride(x), self.panels, self.out, self.group)
+        return _ops(self.layout).linear(op.unit_stride(x), self.panels, self.out, self.group)
+
+
+class Ops(NamedTuple):
+    linear: op.Op
+    unpack: op.Op
 
 
 @op.once
-def _op(layout: Layout) -> op.Op:
-    return op.define(
-        f"linear_{op.name_of(layout.multiplier.dtype)}_{layout.format}{'_asymmetric' * layout.asymmetric}",
+def _ops(layout: Layout) -> Ops:
+    dtype = layout.multiplier.dtype
+    variant = f"{op.name_of(dtype)}_{layout.format}{'_asymmetric' * layout.asymmetric}"
+    linear = op.define(
+        f"linear_{variant}",
         "(Tensor x, Tensor panels, int out, int group) -> Tensor",
         partial(kernel, layout),
         lambda x, panels, out, group: x.new_empty(x.shape[0], out),
     )
+    unpack = op.define(
+        f"unpack_{variant}",
+        "(Tensor panels, int width, int group) -> Tensor",
+        partial(unpack_kernel, layout),
+        lambda panels, width, group: panels.new_empty(width + -width % UNIT, len(panels) * layout.columns, dtype=dtype),
+    )
+    return Ops(linear, unpack)
 
 
 def kernel(layout: Layout, frame: op.Frame) -> None:
@@ -134,11 +149,11 @@ def _multiply(
         sums = [zero_tile(height, len(vectors)) for _ in range(chains)]
         for unit in loop(first, minimum(first + group_units, units)):
             codes, inputs = take(layout.unit_bytes), left + unit * (height * UNIT)
-            operands = zip(*(layout.decode(codes, vector, zeros[vector]) for vector in vectors), strict=True)
-            for step, right in enumerate(operands):
-                multiplier.accumulate(sums[step % chains], inputs + step * multiplier.depth, UNIT, right)
+            for step, index in enumerate(range(0, UNIT, multiplier.depth)):
+                right = [layout.operand(codes, vector, index, zeros[vector]) for vector in vectors]
+                multiplier.accumulate(sums[step % chains], inputs + index, UNIT, right)
         for vector in vectors:
-            scales = layout.scales(header, vector) if layout.header_bytes else None
+            scales = layout.scales(header, vector)
             for row in range(height):
                 total = sum((chain[row][vector] for chain in sums[1:]), start=sums[0][row][vector].get())
                 place = totals + (row * layout.columns + vector * LANES)

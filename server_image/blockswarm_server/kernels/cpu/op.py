@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
@@ -23,8 +23,9 @@ ABI_VERSION = 2 << 56 | 11 << 48  # torch 2.11's
 
 Op = Callable[..., torch.Tensor]
 P = ParamSpec("P")
+R = TypeVar("R")
 _lock = threading.Lock()
-_engines = []  # the dispatcher points into their code for the life of the process
+_engines: list[object] = []  # the dispatcher points into their code for the life of the process
 
 
 @dataclass(frozen=True)
@@ -134,12 +135,12 @@ def define(name: str, schema: str, kernel: Callable[[Frame], None], fake: Op) ->
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def once(definition: Callable[P, Op]) -> Callable[P, Op]:
+def once(definition: Callable[P, R]) -> Callable[P, R]:
     """Each variant of an op is defined on its first use, by whichever thread comes first."""
     cached: Any = cache(definition)
 
     @wraps(definition)
-    def locked(*args: P.args, **kwargs: P.kwargs) -> Op:
+    def locked(*args: P.args, **kwargs: P.kwargs) -> R:
         with _lock:
             return cached(*args, **kwargs)
 

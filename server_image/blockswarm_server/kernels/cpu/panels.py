@@ -5,20 +5,20 @@ For each group of inputs it holds the outputs' float32 scales and int16 zero poi
 input by input, with as many neighbouring inputs side by side as one lane decodes.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from blockswarm_server.kernels.cpu.ir import Value
+from blockswarm_server.kernels.cpu.ir import Value, ceil_div, loop, parallel
+from blockswarm_server.kernels.cpu.op import Frame
 from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, widen
 from blockswarm_server.kernels.matrix import NF4_VALUES, Format, Matrix
 
 UNIT = 8  # inputs that are decoded together; a matrix is padded to a multiple
-INT4_VALUES = (*range(8), *range(-8, 0))
-CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.int8, "nf4": torch.uint8}
+TABLES = {"int4": (*range(8), *range(-8, 0)), "nf4": NF4_VALUES}  # what each nibble is worth
 
 
 @dataclass(frozen=True)
@@ -73,64 +73,65 @@ class Layout:
         size = groups * self.header_bytes + -(-width // UNIT) * self.unit_bytes  # the last group may be short
         return torch.cat(parts, dim=2).flatten(1)[:, :size]
 
-    def unpack(self, packed: Tensor, out: int, width: int, group: int) -> Matrix:
-        groups = -(-width // group)
-        missing = groups * (self.header_bytes + group // UNIT * self.unit_bytes) - packed.shape[1]
-        packed = (F.pad(packed, (0, missing)) if missing else packed).view(len(packed), groups, -1)
-
-        def by_output(start: int, end: int | None, word: torch.dtype, dtype: torch.dtype) -> Tensor:
-            words = packed[..., start:end].view(word).unflatten(2, (-1, self.columns)).permute(0, 3, 1, 2)
-            return words.contiguous().flatten().view(dtype).view(len(packed) * self.columns, -1)[:out]
-
+    def scales(self, header: Pointer, vector: int) -> Value | None:
+        """What a group's unscaled weights, or their sums, are multiplied by."""
         if self.format == "none":
-            return Matrix("none", by_output(0, None, self._word, self.multiplier.dtype)[:, :width])
-        codes = by_output(self.header_bytes, None, self._word, CODE_DTYPES[self.format])
-        if self.bits == 4:
-            codes = _unnibbles(codes)
-        scales = by_output(0, 4 * self.columns, torch.int32, torch.float32)
-        zeros = by_output(4 * self.columns, self.header_bytes, torch.int16, torch.int16) if self.asymmetric else None
-        return Matrix(self.format, codes[:, :width], scales, group, zeros)
-
-    def scales(self, header: Pointer, vector: int) -> Value:
-        """What a group's sums are multiplied by."""
+            return None
         scales = (header.view(torch.float32) + vector * LANES).load()
         return scales * 256.0 if self.format == "fp8" else scales
 
     def zeros(self, header: Pointer, vector: int) -> Value | None:
         return ((header + 4 * self.columns).view(torch.int16) + vector * LANES).floats() if self.asymmetric else None
 
-    def decode(self, unit: Pointer, vector: int, zeros: Value | None) -> Iterator[Value]:
-        """The unscaled operands of one unit of inputs, for one vector of outputs. All but NF4's are exact."""
-        multiplier, depth = self.multiplier, self.multiplier.depth
-        table = NF4_VALUES if self.format == "nf4" else INT4_VALUES
-        words = unit.view(self._word) + vector * LANES
+    def floats(self, unit: Pointer, vector: int, index: int, zeros: Value | None) -> Value:
+        """The unscaled weights of one input of a unit, for one vector of outputs."""
+        multiplier, words = self.multiplier, self._words(unit, vector, index)
+        if self.format == "none" and multiplier.depth == 2:
+            return (words.load() >> 16 * (index % 2) << 16).view("float")
+        if self.format == "none":
+            return words.view(multiplier.dtype).floats()
+        if self.format == "fp8":  # the same fields in a float16 are worth a 256th, subnormals included
+            return widen(words.load().to("i16") << 7 & ~0x4000, torch.float16)
+        shift = 4 * (index // 2) + 16 * (index % 2)
+        if self.format == "int8":
+            values = words.view(torch.int8).floats()
+        elif self.format == "int4" and not multiplier.cpu.has("avx512f"):
+            values = (words.load() << 28 - shift >> 28).to("float")
+        else:
+            values = multiplier.look_up(TABLES[self.format], words.load() >> shift)
+        return values if zeros is None else values - zeros
 
-        def floats(index: int) -> Value:
-            if self.format == "int8":
-                return (words.view(torch.int8) + index * self.columns).floats()
-            if self.format == "fp8":  # the same fields in a float16 are worth a 256th, subnormals included
-                return widen((words + index * self.columns).load().to("i16") << 7 & ~0x4000, torch.float16)
-            shift = 4 * (index // 2) + 16 * (index % 2)
-            if self.format == "int4" and not multiplier.cpu.has("avx512f"):
-                return (words.load() << 28 - shift >> 28).to("float")
-            return multiplier.look_up(table, words.load() >> shift)
+    def operand(self, unit: Pointer, vector: int, index: int, zeros: Value | None) -> Value:
+        """The same as the multiplier takes them, from `index` on. Only NF4's values can be rounded by this."""
+        multiplier, words = self.multiplier, self._words(unit, vector, index)
+        if self.format == "none":
+            return multiplier.operand(words.view(multiplier.dtype))
+        if self.bits == 4 and multiplier.depth == 2 and zeros is None:
+            return multiplier.look_up_pairs(TABLES[self.format], (words.load() >> 2 * index).view("i16"))
+        return multiplier.join([self.floats(unit, vector, index + at, zeros) for at in range(multiplier.depth)])
 
-        for index in range(0, UNIT, depth):
-            if self.format == "none":
-                yield multiplier.operand((words + index // depth * self.columns).view(multiplier.dtype))
-            elif self.bits == 4 and depth == 2 and zeros is None:
-                yield multiplier.look_up_pairs(table, (words.load() >> 2 * index).view("i16"))
-            else:
-                values = [floats(index + offset) for offset in range(depth)]
-                yield multiplier.join(values if zeros is None else [value - zeros for value in values])
+    def _words(self, unit: Pointer, vector: int, index: int) -> Pointer:
+        inputs_in_word = 8 * self._word.itemsize // self.bits
+        return unit.view(self._word) + (index // inputs_in_word * self.columns + vector * LANES)
+
+
+def unpack_kernel(layout: Layout, frame: Frame) -> None:
+    """Writes the padded matrix, transposed."""
+    weight, units, group_units = frame.tensor(torch.uint8, 2), ceil_div(frame.integer(), UNIT), frame.integer() // UNIT
+    out = frame.result(layout.multiplier.dtype, units * UNIT, weight.shape[0] * layout.columns)
+    for panel in parallel(weight.shape[0]):
+        for unit in loop(0, units):
+            header = weight.at(panel) + unit // group_units * (layout.header_bytes + group_units * layout.unit_bytes)
+            codes = header + layout.header_bytes + unit % group_units * layout.unit_bytes
+            for index, vector in product(range(UNIT), range(layout.columns // LANES)):
+                values = layout.floats(codes, vector, index, layout.zeros(header, vector))
+                if (scales := layout.scales(header, vector)) is not None:
+                    values *= scales
+                place = out.at(unit * UNIT + index, panel * layout.columns + vector * LANES)
+                place.store(layout.multiplier.narrow(values, place.dtype))
 
 
 def _nibbles(codes: Tensor) -> Tensor:
     """Eight inputs to an int32: the even ones in its low half and the odd in its high, so a shift brings up a pair."""
     a, b, c, d, e, f, g, h = (codes & 15).unflatten(1, (-1, UNIT)).unbind(2)
     return torch.stack([a | c << 4, e | g << 4, b | d << 4, f | h << 4], dim=2).flatten(1)
-
-
-def _unnibbles(packed: Tensor) -> Tensor:
-    low, high = (half.unflatten(1, (-1, 4)).unbind(2) for half in (packed << 4 >> 4, packed >> 4))
-    return torch.stack([low[0], low[2], high[0], high[2], low[1], low[3], high[1], high[3]], dim=2).flatten(1)

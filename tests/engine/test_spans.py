@@ -79,9 +79,9 @@ def shared(tiny_llama):
 
 
 async def test_a_hung_compute_thread_shows_in_the_report(tiny_llama, monkeypatch):
-    with Engines(tiny_llama, [(0, 6)]) as engines:
+    monkeypatch.setattr(worker, "STALL_SECONDS", 0.1)
+    with Engines(tiny_llama, [(0, 6)], max_context=64) as engines:
         resume, run = threading.Event(), Runner.run
-        monkeypatch.setattr(worker, "STALL_SECONDS", 0.1)
         monkeypatch.setattr(Runner, "run", lambda *arguments: resume.wait() and run(*arguments))
         reply = asyncio.ensure_future((await engines.open(RouteRequest(), 60)).run([Step(0, 0, Array.of_tokens([5]))]))
         problem = await asyncio.to_thread(wait_until, lambda: engines.report().problem)

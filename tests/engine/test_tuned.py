@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from blockswarm import Swarm
 from blockswarm_server.kernels import cpu
 from tests.engine.oracle import assert_matches, local_logits, random_tokens, swarm_logits
 from tests.support.adapters import peft_adapter
 from tests.support.models import SMOL, reference_model, tiny_checkpoint
 from tests.support.route import Engines
+from tests.support.swarm import LocalSwarm
 
 HALVES = [(0, 3), (3, 6)]
 
@@ -41,13 +43,15 @@ async def test_bfloat16_is_no_further_from_float32_than_transformers_own():
     assert (found - exact).abs().mean() <= (own - exact).abs().mean()
 
 
-async def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, tmp_path, monkeypatch, caplog):
+def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(torch._inductor.config.cpp, "cxx", (str(tmp_path / "no-compiler"),))
-    with Engines(tiny_llama, [(0, 6)], tuned=True) as engines:
-        assert "compiler" in engines.report().plain_reason.lower()
-        assert "plain path" in caplog.text
-        await assert_matches(engines, reference_model(tiny_llama))
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    tokens = random_tokens(9)
+    with LocalSwarm(tiny_llama, [(0, 6)], tuned=True) as local, Swarm(local.url, token=local.token) as swarm:
+        assert "C++ compiler" in local.servers[0].report().plain_reason
+        assert "plain path" in local.logs()
+        [[found]] = swarm.generate([tokens], max_new_tokens=1)
+    assert found.tokens == [local_logits(reference_model(tiny_llama), tokens)[-1].argmax()]
 
 
 async def test_a_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch):

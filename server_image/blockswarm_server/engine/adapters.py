@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,6 +79,11 @@ def parse_adapter(
             raise SwarmError(f"the adapter's {module} has rank {len(down)}; the limit is {MAX_RANK}", "too_large")
         blocks[int(index)][name] = Factors(down.float(), up.float(), scale(config, module, len(down)), key)
     return Adapter(digest, blocks, trained)
+
+
+def bank_ranks(adapters: Collection[Adapter]) -> int:
+    """The ranks that these adapters take side by side."""
+    return len(adapters) * max((adapter.rank for adapter in adapters), default=0)
 
 
 def blank_bank(projection: Projection, slots: int, rank: int, like: Tensor) -> tuple[Tensor, Tensor]:

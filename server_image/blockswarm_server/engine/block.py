@@ -33,7 +33,7 @@ class Block(nn.Module):
         super().__init__()
         self.index, self.kernels, self.window = index, kernels, architecture.window(index)
         self.layer = deepcopy(architecture.layers[index], {id(architecture.config): architecture.config})
-        self.projections = nn.ModuleList()
+        self.projections: list[Projection] = []
         self._products = Products()
         self._replace_linears(architecture, weights, device)
         self.has_experts = bool(weights.experts)
@@ -79,7 +79,7 @@ class Block(nn.Module):
             return self.kernels.attend(query, key, value, cache, table, scale, self.window, cap, slopes)
 
         def adapt(projection: Projection, x: Tensor) -> Tensor:
-            at = 1 + 2 * list(self.projections).index(projection)
+            at = 1 + 2 * self.projections.index(projection)
             return self.kernels.adapt(x, lora[at], lora[at + 1], projection.bounds, lora[0])
 
         return self.run(hidden, positions, attend, adapt if lora else None)
@@ -115,6 +115,7 @@ class Block(nn.Module):
             biases = torch.cat([bias(name) for name in names]) if kind(names[0])[-1] else None
             outputs = {name: len(weights.matrices[name].codes) for name in names}
             projection = Projection(pack(matrix), outputs, matrix.codes.shape[1], biases)
+            self.add_module(f"projection{len(self.projections)}", projection)
             self.projections.append(projection)
             for part, name in enumerate(names):
                 self.layer.set_submodule(name, Part(partial(self._products.part, projection, part)))

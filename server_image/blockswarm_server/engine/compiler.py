@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -46,7 +47,7 @@ def compile_block(block: Block, architecture: Architecture, adapted: bool) -> Pr
     return lambda arguments: compiled(*arguments)[0]
 
 
-def _trace(block: Block, arguments: list[Tensor]) -> tuple[GraphModule, list[Tensor]]:
+def _trace(block: Block, arguments: list[Tensor]) -> tuple[GraphModule, list[Any]]:
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
@@ -81,8 +82,9 @@ def _library(block: Block, arguments: list[Tensor], path: Path) -> Program:
             from torch._inductor.package import package_aoti
 
             graph, fakes = _trace(block, arguments)
-            files = aot_compile(graph, tuple(fakes), options=OPTIONS | {"aot_inductor.package": True})
-            Path(package_aoti(str(path.with_suffix(".new.pt2")), files)).replace(path)
+            files: Any = aot_compile(graph, tuple(fakes), options=OPTIONS | {"aot_inductor.package": True})
+            package_aoti(str(unfinished := path.with_suffix(".new.pt2")), files)
+            unfinished.replace(path)
             return load()
 
 

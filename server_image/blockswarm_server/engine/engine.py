@@ -16,9 +16,10 @@ import torch
 from blockswarm.checkpoint import Checkpoint, CheckpointError
 from blockswarm.protocol import Failure
 from blockswarm_operator.control import NO_BLOCKS, Assignment, EngineSettings, Problem, Report
+from blockswarm_operator.placement.coverage import common
 from blockswarm_server.calls import Call, Release
 from blockswarm_server.engine import device as devices
-from blockswarm_server.engine.loader import Loader, overlap
+from blockswarm_server.engine.loader import Loader
 from blockswarm_server.engine.scheduler import Outcome
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Engine:
 
     def assign(self, assignment: Assignment) -> None:
         if assignment != self._assignment:
+            if assignment.span != self._assignment.span and self._loader:
+                self._problem = None  # it may have been the old span's
             self._assignment = assignment
             self._wake.set()
             self._on_change()
@@ -84,7 +87,7 @@ class Engine:
         report = partial(Report, name=name, incarnation=incarnation, pid=os.getpid(), dtypes=self._dtypes)
         if not loader or not self._is_pinned_as(loader, assignment):
             return report(state="loading", assigned=assignment.span, problem=problem)
-        worker, serving = loader.worker, overlap(loader.warm, assignment.span)
+        worker, serving = loader.worker, common(loader.warm, assignment.span)
         if worker.stalled:
             problem, serving = Problem("ComputeStalled", "the compute thread has stopped making progress"), NO_BLOCKS
         return report(
@@ -123,7 +126,8 @@ class Engine:
             problem = _problem(error)
             if problem != self._problem:
                 log.error("%s", problem.message, exc_info=None if problem.reason != "LoadFailed" else error)
-            self._problem = problem
+            if assignment is self._assignment:
+                self._problem = problem
 
     def _open(self, assignment: Assignment) -> Loader:
         """The loader for the assignment's commit and dtype."""

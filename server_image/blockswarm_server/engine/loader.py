@@ -12,8 +12,9 @@ from blockswarm.ends import Embeddings, load_final_norm
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import PAGE_TOKENS, ModelInfo, Span
 from blockswarm_operator.control import NO_BLOCKS, Assignment, EngineSettings, Room
+from blockswarm_operator.placement.coverage import common
 from blockswarm_server.engine import device as devices
-from blockswarm_server.engine.adapters import Adapter, read_adapter
+from blockswarm_server.engine.adapters import Adapter, bank_ranks, read_adapter
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.builder import Builder
 from blockswarm_server.engine.holdings import Holdings
@@ -25,11 +26,6 @@ from blockswarm_server.engine.worker import Worker
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 5.0  # how long sessions get to leave blocks that are to be dropped
-
-
-def overlap(one: Span, other: Span) -> Span:
-    both = Span(max(one.start, other.start), min(one.end, other.end))
-    return both if both.size > 0 else NO_BLOCKS
 
 
 class Loader:
@@ -67,25 +63,21 @@ class Loader:
         span = assignment.span
         if span.size and not Span(0, self.model.blocks).covers(span):
             raise CheckpointError("LoadFailed", f"blocks {span} are assigned, but the model has {self.model.blocks}")
-        self._drop_outside(overlap(span, self._holdings.span), is_current)
+        self._drop_outside(common(span, self._holdings.span), is_current)
         self._load_adapters(assignment.adapters)
-        if not self.room.holds(span, self.model.blocks):
+        if span != self._holdings.span and not self.room.holds(span, self.model.blocks):
             raise MemoryError(f"blocks {span} do not fit beside {self._pages * PAGE_TOKENS} tokens of KV cache each")
         while is_current() and (held := self._holdings.span).size < span.size:
             self._load(span.start if not held.size else held.end if held.end < span.end else held.start - 1)
             self.warm = self._holdings.span if self.worker.meter else NO_BLOCKS
             self._on_change()
         if is_current() and span.size:
-            if replays := self.worker.runner.replays:
-                self.worker.call(replays.prepare)
-            if not self.worker.meter:
-                self.worker.call(self.worker.calibrate)
-                log.info("serving blocks %s of %s", span, self.model.name)
+            self.worker.call(self.worker.warm_up)
             self.warm = span
+            log.info("serving blocks %s of %s", span, self.model.name)
 
     def _room(self, adapters: list[Adapter]) -> Room:
-        ranks = len(adapters) * max((adapter.rank for adapter in adapters), default=0)
-        return self._footprint.room(self._memory, self._pages * PAGE_TOKENS, self._max_blocks, ranks)
+        return self._footprint.room(self._memory, self._pages * PAGE_TOKENS, self._max_blocks, bank_ranks(adapters))
 
     def _drop_outside(self, span: Span, is_current: Callable[[], bool]) -> None:
         def in_use() -> bool:
@@ -97,7 +89,7 @@ class Loader:
         while self.worker.call(in_use) and time.monotonic() < deadline and is_current():
             time.sleep(0.05)
         if is_current():
-            self.warm = overlap(self.warm, span)
+            self.warm = common(self.warm, span)
             self.worker.call(partial(self.worker.shrink, span))
             self._on_change()
 
@@ -116,27 +108,25 @@ class Loader:
         self.worker.call(add)
 
     def _load_adapters(self, sources: dict[str, str]) -> None:
-        """One that cannot be served is reported, and holds up nothing else."""
-        found: dict[str, Adapter] = {}
+        """One that cannot be served is reported, and holds up nothing else.
+
+        `room` counts those that do not fit yet as well, so that the operator makes space for them.
+        """
+        read: dict[str, Adapter] = {}
+        seated: dict[str, Adapter] = {}
         errors: dict[str, str] = {}
-        for name, source in sources.items():
+        for name in sorted(sources, key=lambda name: name not in self.adapters):
             try:
-                adapter = self._sources.get(source) or read_adapter(source, self._architecture)
-                if not self._room([*found.values(), adapter]).holds(self._holdings.span, self.model.blocks):
-                    raise SwarmError(f"{source} does not fit in memory beside blocks {self._holdings.span}")
-                found[name] = adapter
+                read[name] = self._sources.get(sources[name]) or read_adapter(sources[name], self._architecture)
+                if not self._room([*seated.values(), read[name]]).holds(self._holdings.span, self.model.blocks):
+                    raise SwarmError(f"{sources[name]} does not fit in memory beside blocks {self._holdings.span}")
+                seated[name] = read[name]
             except (SwarmError, OSError) as error:
                 errors[name] = str(error)
                 if errors[name] != self.adapter_errors.get(name):
                     log.warning("cannot serve the adapter %s: %s", name, error)
-
-        def serve() -> None:
-            self._holdings.adapters |= {adapter.digest: adapter for adapter in found.values()}
-            self.worker.served = list({adapter.digest: None for adapter in found.values()})
-            self._holdings.seat([*self._holdings.slots, *self.worker.served])
-
-        self.worker.call(serve)
-        self._sources = {sources[name]: adapter for name, adapter in found.items()}
-        self.room = self._room(list(found.values()))
-        self.adapters, self.adapter_errors = {name: adapter.digest for name, adapter in found.items()}, errors
+        self.worker.call(partial(self.worker.serve_adapters, list(seated.values())))
+        self._sources = {sources[name]: adapter for name, adapter in read.items()}
+        self.room = self._room(list(read.values()))
+        self.adapters, self.adapter_errors = {name: adapter.digest for name, adapter in seated.items()}, errors
         self._on_change()

@@ -23,7 +23,7 @@ class Footprint:
     max_context: int
     block: int
     token: int  # of KV cache, in one block
-    adapter_rank: int  # for each rank of an adapter on all of one block's linears
+    adapter_rank: int
     embeddings: int
     head: int
     transient: int  # the most that is needed for a moment: to load a block, or for a batch's logits
@@ -41,7 +41,7 @@ class Footprint:
             max_context=architecture.max_context,
             block=int(matrices * WEIGHT_BYTES.get(format, item) + (total - matrices) * item),
             token=2 * architecture.kv_heads * architecture.head_dim * item,
-            adapter_rank=sum(map(sum, linears(architecture.layers[0]).values())) * item,
+            adapter_rank=rank_bytes(architecture),
             embeddings=outside * item,
             head=head,
             transient=max(total * item, STEP_TOKENS * architecture.vocab_size * 12) + rope,
@@ -78,6 +78,11 @@ def _weights(layer: nn.Module) -> tuple[int, int]:
     if experts := experts_name(layer):
         matrices += sum(weight.numel() for weight in layer.get_submodule(experts).parameters())
     return sum(weight.numel() for weight in layer.parameters()), matrices
+
+
+def rank_bytes(architecture: Architecture) -> int:
+    """What each rank of an adapter takes in one block, if it changes all the linears."""
+    return sum(map(sum, linears(architecture.layers[0]).values())) * architecture.dtype.itemsize
 
 
 def head_blocks(architecture: Architecture) -> float:

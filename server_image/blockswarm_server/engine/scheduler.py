@@ -144,8 +144,10 @@ class Scheduler:
         except SwarmError as error:
             if session.batch != self._batch:  # else its pages are in use, and it fails in the next round
                 self.end(session.id, Failure(str(error), error.code))
-        if served and self._waiting.pop(session.id, None) and session.queue:
-            self._waiting[session.id] = session  # to the back of the line
+        if served:
+            self._waiting.pop(session.id, None)
+            if session.queue:
+                self._waiting[session.id] = session  # at the back of the line
 
     def _reuse(self, session: Session, call: Call, reuse: Reuse) -> None:
         pages = self.pages.find((key, session.span) for key in reuse.page_keys)

@@ -1,7 +1,7 @@
 """Refuses a call before it joins a batch, where its fault would be everyone's."""
 
 import math
-from itertools import accumulate
+from collections import Counter
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
@@ -9,6 +9,7 @@ from blockswarm.protocol import MAX_TOP, STEP_TOKENS, Forward, Hidden, ModelInfo
 from blockswarm_server.calls import Call
 
 MAX_PASS_TOKENS = 32768  # in one training pass
+MAX_FAMILY_TOKENS = 8192  # in a row and those that continue it: their attention mask is dense
 
 
 def validate(call: Call, model: ModelInfo) -> None:
@@ -63,12 +64,16 @@ def _sample(sample: Sample, length: int, model: ModelInfo) -> None:
 def _forward(forward: Forward, span: Span, route_end: int, model: ModelInfo) -> None:
     _inputs(forward.inputs, MAX_PASS_TOKENS, span, model)
     rows, count = forward.rows, forward.inputs.rows
-    if max(accumulate(row.length for row in rows), default=0) != count:
+    if sum(row.length for row in rows) != count:
         raise SwarmError(f"the rows' lengths do not add up to the {count} inputs")
+    families: Counter[int] = Counter()
     for index, row in enumerate(rows):
         if row.parent is not None and (row.parent >= index or rows[row.parent].parent is not None):
             raise SwarmError("a row's parent must be an earlier row that has none")
         _length(row.length + (0 if row.parent is None else rows[row.parent].length), model)
+        families[index if row.parent is None else row.parent] += row.length
+    if (largest := max(families.values())) > MAX_FAMILY_TOKENS:
+        raise SwarmError(f"a training row of {largest} tokens is past the limit of {MAX_FAMILY_TOKENS}", "too_large")
     if forward.prompts:
         _prompts(forward.prompts, min(row.length for row in rows if row.parent is None), model)
     if forward.picks:

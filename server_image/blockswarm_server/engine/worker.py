@@ -1,9 +1,9 @@
 """The compute thread. It alone touches the scheduler and the holdings; other threads post it things to do."""
 
 import logging
+import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -13,18 +13,17 @@ from typing import TypeVar
 import torch
 
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Forward, Hidden, Install, ModelInfo, Result, Span
+from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Forward, Install, ModelInfo, Result, Span
 from blockswarm_operator.control import Load
 from blockswarm_server.calls import Call, Release
 from blockswarm_server.engine import device as devices
-from blockswarm_server.engine.adapters import parse_adapter
+from blockswarm_server.engine.adapters import Adapter, bank_ranks, parse_adapter
 from blockswarm_server.engine.holdings import Holdings
-from blockswarm_server.engine.layout import Line, lay_out
-from blockswarm_server.engine.memory import head_blocks
+from blockswarm_server.engine.memory import rank_bytes
 from blockswarm_server.engine.pages import Pages
 from blockswarm_server.engine.runner import Runner
 from blockswarm_server.engine.scheduler import Batch, Outcome, Scheduler, Session
-from blockswarm_server.engine.speed import PROBE, Meter
+from blockswarm_server.engine.speed import Meter
 from blockswarm_server.engine.training import Trainer
 from blockswarm_server.engine.validation import validate
 
@@ -32,10 +31,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 BATCH_ROWS = {"cpu": (512, 256), "cuda": (4096, 1024)}  # the most in a batch; the most of long steps beside short ones
-PROBE_SECONDS = 5.0  # how often an idle server measures itself
-PROBE_BLOCKS = 8  # more than a CPU's caches hold
-RATE_SECONDS = 5.0
-STALL_SECONDS = 30.0  # beyond many times what the work should take
+STALL_SECONDS = 30.0  # past what the slowest batch should take
 
 
 class Worker:
@@ -44,19 +40,19 @@ class Worker:
         holdings: Holdings,
         model: ModelInfo,
         pages: int,
-        tape_budget: int,
+        spare_bytes: int,
         on_done: Callable[[list[Outcome]], None],
     ) -> None:
-        self.holdings, self.model, self._on_done = holdings, model, on_done
+        """`spare_bytes` bounds what callers leave here: training's tapes, and likewise their own adapters."""
+        self.holdings, self._model, self._spare_bytes, self._on_done = holdings, model, spare_bytes, on_done
         self.scheduler = Scheduler(Pages(pages), *BATCH_ROWS[holdings.device.type], holdings.architecture.rope_offset)
-        self.runner, self._trainer = Runner(holdings), Trainer(holdings, tape_budget)
+        self._runner, self._trainer = Runner(holdings), Trainer(holdings, spare_bytes)
         self.meter: Meter | None = None
-        self.served: list[str] = []  # digests of the adapters that the assignment names
+        self._served: set[str] = set()  # digests of the adapters that the assignment names
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._emitted: deque[tuple[float, int]] = deque(maxlen=4096)  # when, and how many tokens left the head
         self._queued = 0
-        self._due = float("inf")  # when the present work will be overdue
-        self._measured = time.monotonic()
+        self._due = math.inf  # when the present work will be overdue
+        self._patience = STALL_SECONDS
         self._thread = threading.Thread(target=self._loop, name="compute", daemon=True)
         self._thread.start()
 
@@ -86,13 +82,13 @@ class Worker:
 
     @property
     def load(self) -> Load:
-        pages, since = self.scheduler.pages, time.monotonic() - RATE_SECONDS
+        pages = self.scheduler.pages
         return Load(
             sessions=len(self.scheduler.sessions),
             queued=self._queued,
             cache_tokens=pages.count * PAGE_TOKENS,
             free_tokens=pages.free * PAGE_TOKENS,
-            tokens_per_second=sum(count for at, count in self._emitted.copy() if at > since) / RATE_SECONDS,
+            tokens_per_second=self.meter.tokens_per_second if self.meter else 0.0,
         )
 
     # The rest runs on the compute thread.
@@ -104,7 +100,7 @@ class Worker:
                 span = call.hops[0].span
                 if span.size <= 0 or not holdings.span.covers(span):
                     raise SwarmError(f"a server of the route no longer holds blocks {span}", "lost")
-                validate(call, self.model)
+                validate(call, self._model)
                 if call.adapter and call.adapter not in holdings.adapters:
                     self._install(call.adapter, call)
                 self.scheduler.submit(call, now)
@@ -126,25 +122,35 @@ class Worker:
         self.scheduler.pages.forget(lambda filled: not span.covers(filled))
         self.holdings.keep(span)
 
-    def calibrate(self) -> None:
-        """Also the warm-up: it runs every kind of batch."""
-        architecture = self.holdings.architecture
-        self.meter = Meter(self._time_block, head_blocks(architecture), architecture.max_context)
-        self._probe(weight_seconds=float("inf"))
+    def serve_adapters(self, adapters: list[Adapter]) -> None:
+        self.holdings.adapters |= {adapter.digest: adapter for adapter in adapters}
+        self._served = {adapter.digest for adapter in adapters}
+        self.holdings.seat([*self.holdings.slots, *self._served])
+
+    def warm_up(self) -> None:
+        if self._runner.replays:
+            self._runner.replays.prepare()
+        self.meter = self.meter or Meter(self.holdings, self._runner)
+        self._patience = STALL_SECONDS + self.meter.slowest_batch_seconds
 
     def _loop(self) -> None:
         devices.claim(self.holdings.device)
         torch.set_grad_enabled(False)
         busy = False
-        while True:
-            with suppress(Empty):
-                action = self._inbox.get(not busy, timeout=0.05 if self._queued else 1.0)
-                while action:
-                    action()
-                    action = self._inbox.get_nowait()
-                return
-            busy = self._turn()
-            self._due = float("inf")
+        try:
+            while True:
+                with suppress(Empty):
+                    action = self._inbox.get(not busy, timeout=0.05 if self._queued else 1.0)
+                    while action:
+                        action()
+                        action = self._inbox.get_nowait()
+                    return
+                self._due = time.monotonic() + self._patience
+                busy = self._turn()
+                self._due = math.inf
+        except Exception:
+            log.exception("the compute thread has failed")
+            self._due = 0.0
 
     def _turn(self) -> bool:
         """One batch of steps, then one block of a training pass. Says whether there may be more to do."""
@@ -161,42 +167,33 @@ class Worker:
         self._sweep()
         if self._trainer.passes:
             self._train()
-        elif not scheduler.sessions and self.meter and self.holdings.blocks and now > self._measured + PROBE_SECONDS:
-            self._due = now + STALL_SECONDS + 100 * self.meter.predict(PROBE, PROBE_BLOCKS)
-            self._probe(weight_seconds=2.0)
+        elif self.meter:
+            self.meter.refresh()
         self._flush()
         self._queued = scheduler.queued + len(self._trainer.passes)
         return bool(self._trainer.passes or (self._queued and (batch.steps or batch.passes)))
 
     def _step(self, batch: Batch, started: float) -> None:
-        lines = [Line(step.position, step.inputs.rows, pages) for _, step, pages, _ in batch.steps]
-        blocks = sum(call.hops[0].span.size * step.inputs.rows for call, step, _, _ in batch.steps) / batch.rows
-        ends = [step.output for call, step, _, _ in batch.steps if len(call.hops) == 1]
-        emitted = sum(output.last for output in ends if output and not isinstance(output, Hidden))
-        predicted = self.meter.predict(lines, blocks, emitted) if self.meter else float("inf")
-        self._due = started + STALL_SECONDS + 20 * predicted
         try:
             adapters = {placed.call.adapter for placed in batch.steps if placed.call.adapter}
             if not adapters <= self.holdings.slots.keys():
                 self.holdings.seat([*self.holdings.slots, *adapters])
-            outcomes = self.runner.run(batch)
+            outcomes = self._runner.run(batch)
         except Exception as error:
             self._fail([placed.call for placed in batch.steps], error)
             return
+        seconds = time.monotonic() - started
         self._on_done(outcomes)
-        self._measured = now = time.monotonic()
         self.scheduler.publish(batch)
         for call, outcome in outcomes:
             if isinstance(outcome, Failure):
                 self.scheduler.end(call.session, outcome)
         if self.meter:
-            self.meter.observe(predicted, now - started, now - started)
-        if emitted:
-            self._emitted.append((now, emitted))
+            self.meter.observe(batch, seconds)
 
     def _train(self) -> None:
         call, _ = self._trainer.passes[0]
-        self._due = time.monotonic() + 10 * STALL_SECONDS
+        self._due += 10 * self._patience
         try:
             if outcome := self._trainer.advance():
                 self.scheduler.outcomes.append((call, outcome))
@@ -209,8 +206,8 @@ class Worker:
         sessions, holdings = self.scheduler.sessions, self.holdings
         for call in self._trainer.keep(sessions.__contains__):
             self.scheduler.outcomes.append((call, Failure("the session ended during a training pass", "lost")))
-        if len(holdings.adapters) > len(self.served):
-            needed = {*self.served, *(session.adapter for session in sessions.values())}
+        if len(holdings.adapters) > len(self._served):
+            needed = {*self._served, *(session.adapter for session in sessions.values())}
             if not holdings.adapters.keys() <= needed:
                 holdings.seat(digest for digest in holdings.slots if digest in needed)
                 holdings.adapters = {digest: found for digest, found in holdings.adapters.items() if digest in needed}
@@ -225,7 +222,13 @@ class Worker:
             raise SwarmError("a server of the route no longer has the adapter", "lost")
         tensors = {name: array.tensor() for name, array in call.work.lora.tensors.items()}
         adapter = parse_adapter(digest, call.work.lora.config, tensors, self.holdings.architecture, trained=True)
-        self.holdings.adapters[digest] = adapter
+        resident, architecture = self.holdings.adapters, self.holdings.architecture
+        served = [resident[digest] for digest in self._served]
+        ranks = bank_ranks([*resident.values(), adapter]) - bank_ranks(served)
+        if ranks * rank_bytes(architecture) * self.holdings.span.size > self._spare_bytes:
+            message = f"a server has no memory left for an adapter of rank {adapter.rank}"
+            raise SwarmError(message, "overloaded" if len(resident) > len(served) else "too_large")
+        resident[digest] = adapter
 
     def _fail(self, calls: list[Call], error: Exception) -> None:
         """A failure ends its session, since the steps behind it assume that it ran."""
@@ -237,27 +240,3 @@ class Worker:
         for call in calls:
             self.scheduler.outcomes.append((call, failure))
             self.scheduler.end(call.session, failure)
-
-    def _time_block(self, lines: list[Line], repeats: int = 3) -> float:
-        holdings, model = self.holdings, self.holdings.architecture
-        span = holdings.span
-        if holdings.device.type == "cpu":
-            span = Span(span.start, min(span.end, span.start + PROBE_BLOCKS))
-        hidden = torch.ones(
-            sum(line.rows for line in lines), model.hidden_size, dtype=model.dtype, device=holdings.device
-        )
-        times = []
-        for _ in range(repeats):
-            started = time.perf_counter()
-            self.runner.run_blocks(span, hidden, lines, lay_out(lines, holdings.device))[0, 0].item()
-            times.append(time.perf_counter() - started)
-        return min(times) / span.size
-
-    def _probe(self, weight_seconds: float) -> None:
-        """A probe is too short for a CPU quota to bite, so the quota's share is worked out."""
-        assert self.meter
-        seconds = self._time_block(PROBE, repeats=2)
-        if self.holdings.device.type == "cpu":
-            seconds *= max(1.0, torch.get_num_threads() / devices.cpu_quota())
-        self.meter.observe(self.meter.predict(PROBE, 1), seconds, weight_seconds)
-        self._measured = time.monotonic()

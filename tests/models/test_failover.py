@@ -1,13 +1,17 @@
-"""Every kind of generation outlives the loss of a server, onto a route that is cut differently."""
+"""Generation outlives the loss of a server, a gateway or its cache, and never goes on with other weights."""
 
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from transformers import StoppingCriteriaList
 
+from blockswarm import AutoDistributedModelForCausalLM, SwarmError
+from tests.support.engine_swarm import EngineSwarm
 from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.route import Engines
 from tests.support.swarm import PATIENCE
 from tests.support.tuning import padded_batch
 
@@ -62,3 +66,31 @@ def test_span_2_6_dies_after_five_tokens_and_2_4_and_4_6_take_over(processes, mo
     with ThreadPoolExecutor(len(runs)) as pool:
         assert list(pool.map(disturbed, runs)) == expected
     assert replaced
+
+
+def test_a_session_outlives_its_gateway(processes, model, local):
+    with model.inference_session():
+        start = model.generate(**ONE, max_new_tokens=4)
+        processes.gateways[0].restart()
+        processes.settle()
+        text = torch.cat([start, model.generate(max_new_tokens=4)], 1)
+    assert torch.equal(text, local.generate(**ONE, max_new_tokens=8))
+
+
+def test_an_idle_session_gives_its_cache_up_and_resumes(tiny_llama, local):
+    prompts = [padded_batch([40], seed=seed) for seed in range(2)]
+    with Engines(tiny_llama, [(0, 6)], cache_tokens=64) as engines, EngineSwarm(engines) as swarm:
+        model = AutoDistributedModelForCausalLM.from_pretrained(tiny_llama, swarm=swarm)
+        with model.inference_session():
+            start = model.generate(**prompts[0], max_new_tokens=4)
+            model.generate(**prompts[1], max_new_tokens=4, session=model.inference_session())
+            text = torch.cat([start, model.generate(max_new_tokens=4)], 1)
+    assert torch.equal(text, local.generate(**prompts[0], max_new_tokens=8))
+
+
+def test_a_model_does_not_follow_its_swarm_to_another_commit(tiny_llama, tmp_path):
+    with Engines(tiny_llama, [(0, 6)]) as old, EngineSwarm(old) as swarm:
+        model = AutoDistributedModelForCausalLM.from_pretrained(tiny_llama, swarm=swarm)
+        retrained = Engines(tiny_checkpoint(tmp_path, seed=1), [(0, 6)])
+        with retrained as swarm.engines, pytest.raises(SwarmError, match="load the model again"):
+            model.generate(**ONE, max_new_tokens=1)

@@ -1,35 +1,17 @@
 """What the client does at a model's ends, and PEFT's names for its layers, are right for every family."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from peft import LoraConfig
 
-from blockswarm import AutoDistributedModel, AutoDistributedModelForCausalLM, Swarm, SwarmError
+from blockswarm import AutoDistributedModel, AutoDistributedModelForCausalLM, SwarmError
 from blockswarm import AutoDistributedModelForSequenceClassification as Classifier
+from tests.support.engine_swarm import EngineSwarm
 from tests.support.models import FAMILIES, reference_model, tiny_checkpoint
 from tests.support.route import Engines
 from tests.support.tuning import assert_near, padded_batch, peft_twin, prompted
 
 BATCH = padded_batch([11, 4])
-
-
-class EngineSwarm(Swarm):
-    """Engines in this process in place of servers, since a process takes seconds to start."""
-
-    def __init__(self, engines):
-        super().__init__("http://127.0.0.1:1", "unused")
-        self.connection = engines
-
-    def info(self):
-        return self.connection.report().model
-
-    def status(self):
-        return {"replicas": 1, "servers": self.connection.engines}
-
-    def config(self):
-        return Path(self.info().name, "config.json").read_text()
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -71,10 +53,17 @@ def test_gradients_of_prompts(family):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_a_new_adapter_loads_in_peft(family, tmp_path):
+def test_gradients_of_a_new_adapter(family, tmp_path):
     name, swarm, local = family
     moe = "moe" in local.config.model_type or local.config.model_type == "mixtral"
     if moe:
         with pytest.raises(SwarmError, match="target_parameters"):
             swarm.new_adapter(LoraConfig(target_modules="all-linear"))
-    peft_twin(name, swarm.new_adapter(LoraConfig(target_modules=["q_proj"] if moe else "all-linear")), tmp_path)
+    config = LoraConfig(target_modules=["q_proj", "o_proj"] if moe else "all-linear", init_lora_weights=False)
+    adapter = swarm.new_adapter(config)
+    twin, weights = peft_twin(name, adapter, tmp_path)
+    text = BATCH["input_ids"][0]
+    swarm.score([text[:7].tolist()], [[text[7:].tolist()]], adapter=adapter)[0].sum().backward()
+    twin(text[None]).logits[0, 6:-1].log_softmax(-1).gather(1, text[7:, None]).sum().backward()
+    for key, weight in adapter.named_parameters():
+        assert_near(weight.grad, weights[key].grad)

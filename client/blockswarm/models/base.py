@@ -30,7 +30,7 @@ class Computed(NamedTuple):
 class DistributedModel(DistributedPreTrainedModel):
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """Calls inside its `with` continue one text. `max_length` is only a cap: nothing is reserved."""
-        return InferenceSession(self, self.layers, self._new_cache(max_length), self.config.pad_token_id or 0)
+        return InferenceSession(self.layers, self._new_cache(max_length), self.config.pad_token_id or 0)
 
     def _new_cache(self, max_length: int | None = None) -> RemoteCache:
         return RemoteCache(self.layers.blocks, self._prefix(), max_length)
@@ -60,7 +60,9 @@ class DistributedModel(DistributedPreTrainedModel):
         if not isinstance(traced, bool):
             raise SwarmError("output_hidden_states must be True or False")
         cache = past_key_values if cache is None else cache
-        if cache is None and (session := session or InferenceSession.default(self)):
+        if cache is not None and session:
+            raise SwarmError("give a cache or a session, not both")
+        if cache is None and (session := session or InferenceSession.default(self.layers)):
             cache = session.cache
         wanted = cache is not None or (self.config.use_cache and not self.training if use_cache is None else use_cache)
 

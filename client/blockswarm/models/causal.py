@@ -59,7 +59,8 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         """In a session it continues the text, with or without new inputs, and returns only what it adds to it."""
         if options.get("cache_implementation"):
             raise SwarmError("cache_implementation cannot be chosen: the cache is the servers'")
-        session = session or InferenceSession.default(self)
+        if "cache" not in options:
+            session = session or InferenceSession.default(self.layers)
         if session is None:
             return super().generate(inputs, generation_config, *args, **options)
         self._check_cache(session.cache)

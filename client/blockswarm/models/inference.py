@@ -20,14 +20,13 @@ _entered: ContextVar[tuple["InferenceSession", ...]] = ContextVar("entered", def
 
 
 class InferenceSession:
-    """Inside `with`, and on that thread, it is the default for calls of the module that made it."""
+    """Inside `with`, and on that thread, it is the default for calls that go through `layers`."""
 
-    def __init__(self, owner: nn.Module, layers: nn.Module, cache: RemoteCache, filler: int = 0) -> None:
+    def __init__(self, layers: nn.Module, cache: RemoteCache, filler: int = 0) -> None:
         self.cache = cache
         self.output_ids = torch.zeros(0, 0, dtype=torch.long)  # `filler` stands for inputs that were not ids
         self.attention_mask = torch.zeros(0, 0, dtype=torch.bool)
         cache.sees_whole_text = True
-        self._owner = owner
         self._layers = layers
         self._filler = filler
         self._in_use = False
@@ -41,9 +40,9 @@ class InferenceSession:
         self.close()
 
     @staticmethod
-    def default(owner: nn.Module) -> "InferenceSession | None":
+    def default(layers: nn.Module) -> "InferenceSession | None":
         """None also while that session is in a call, so that a logits processor can call the model apart from it."""
-        session = next((session for session in reversed(_entered.get()) if session._owner is owner), None)
+        session = next((session for session in reversed(_entered.get()) if session._layers is layers), None)
         return None if session is None or session._in_use else session
 
     @property

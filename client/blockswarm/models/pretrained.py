@@ -28,7 +28,7 @@ TUNING_MODES = (None, "ptune", "deep_ptune")
 # The settings that the client alone acts on. Any other would have to change what the servers compute.
 SETTINGS = (
     *("tuning_mode", "pre_seq_len", "num_labels", "id2label", "label2id", "problem_type"),
-    *("pad_token_id", "bos_token_id", "eos_token_id", "use_cache", "output_hidden_states", "return_dict"),
+    *("pad_token_id", "use_cache", "output_hidden_states", "return_dict"),
 )
 SAVED, SAVED_ADAPTER = "blockswarm.json", "adapter"
 
@@ -89,9 +89,9 @@ class DistributedPreTrainedModel(PreTrainedModel):
         named: Any = type(cls.stock_classes[type(checkpoint.config)].__name__, (cls,), {"__module__": cls.__module__})
         model = named(checkpoint, blocks, dtype).eval()
         if saved:
-            missing = model.load_state_dict(load_file(folder / WEIGHTS), strict=False).unexpected_keys
-            if missing:
-                raise SwarmError(f"{folder} holds {missing[0]}, which a {cls.__name__} with these settings lacks")
+            unused = model.load_state_dict(load_file(folder / WEIGHTS), strict=False).unexpected_keys
+            if unused:
+                raise SwarmError(f"{folder} holds {unused[0]}, which a {cls.__name__} with these settings lacks")
         return model
 
     def save_pretrained(

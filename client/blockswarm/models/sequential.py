@@ -56,7 +56,7 @@ class RemoteSequential(nn.Module):
         return f"{self.blocks.info.name}, blocks {self.blocks.span}"
 
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
-        return InferenceSession(self, self, RemoteCache(self.blocks, max_length=max_length))
+        return InferenceSession(self, RemoteCache(self.blocks, max_length=max_length))
 
     def forward(
         self,

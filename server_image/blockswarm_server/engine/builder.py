@@ -94,4 +94,5 @@ class Builder:
     def _give_up(self, error: Exception) -> None:
         cause = next(iter(str(error).strip().splitlines()), "")
         self.plain_reason = f"the tuned path failed: {type(error).__name__}: {cause}"[:300]
-        log.warning("serving on the plain path, which is slower: %s", self.plain_reason, exc_info=error)
+        log.warning("serving on the plain path, which is slower: %s", self.plain_reason)
+        log.debug("the tuned path's failure", exc_info=error)

@@ -10,7 +10,6 @@ import psutil
 import pytest
 import torch
 from msgspec import msgpack
-from peft import LoraConfig, get_peft_model
 from prometheus_client.parser import text_string_to_metric_families
 
 from blockswarm import wire
@@ -24,7 +23,7 @@ from blockswarm_server.gateway.fleet import MAX_ROUTES
 from blockswarm_server.mesh.keyring import Keyring
 from blockswarm_server.mesh.messages import GATEWAY_PATH, SEED_PATH
 from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
-from tests.support.models import reference_model
+from tests.support.adapters import peft_adapter
 from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
 CACHE_TOKENS = 128
@@ -168,10 +167,7 @@ async def test_prometheus_sees_tokens_hits_and_cache(swarm, connection):
 
 async def test_a_replaced_adapter_serves_new_requests_and_ends_old_sessions(swarm, connection, tiny_llama, tmp_path):
     async def serve(seed):
-        torch.manual_seed(seed)
-        config = LoraConfig(r=4, lora_alpha=32, target_modules=["k_proj", "v_proj"], init_lora_weights=False)
-        model = get_peft_model(reference_model(tiny_llama), config)
-        model.save_pretrained(tmp_path / str(seed))
+        model = peft_adapter(tiny_llama, tmp_path / str(seed), seed, target_modules=["k_proj", "v_proj"])
         earlier = swarm.status()["servers"][0]["adapters"].get("sql")
         for server in swarm.servers:
             server.assign(server.assignment.span, {"sql": tmp_path / str(seed)})

@@ -18,13 +18,21 @@ import uvloop
 from aiohttp import web
 
 from blockswarm import wire
-from blockswarm_operator.control import HOST_VARIABLE, NAME_VARIABLE, SETTINGS_VARIABLE, MeshSettings
+from blockswarm_operator.control import (
+    HOST_VARIABLE,
+    NAME_VARIABLE,
+    SETTINGS_VARIABLE,
+    GatewaySettings,
+    MeshSettings,
+    ServerSettings,
+)
 from blockswarm_server.mesh.keyring import Keyring
 from blockswarm_server.mesh.messages import SERVER_PATIENCE_SECONDS
 
 UNREACHABLE = (aiohttp.ClientError, OSError)  # timeouts among them
 
 T = TypeVar("T")
+S = TypeVar("S", ServerSettings, GatewaySettings)
 
 
 class Member:
@@ -87,7 +95,7 @@ def packed(value: msgspec.Struct) -> web.Response:
     return web.Response(body=msgspec.msgpack.encode(value))
 
 
-def run_member(kind: type[T], serve: Callable[[T, Member, asyncio.Event], Awaitable[None]]) -> NoReturn:
+def run_member(kind: type[S], serve: Callable[[S, Member, asyncio.Event], Awaitable[None]]) -> NoReturn:
     """Runs `serve(settings, member, stopping)` as this process, with settings of `kind` from the environment."""
     try:
         settings = msgspec.json.decode(os.environ.get(SETTINGS_VARIABLE, ""), type=kind)

@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 from msgspec.structs import replace
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class Shell:
     def __init__(self, member: Member, settings: EngineSettings) -> None:
-        soon: Callable[..., object] = asyncio.get_running_loop().call_soon_threadsafe
+        soon: Callable[..., Any] = asyncio.get_running_loop().call_soon_threadsafe
         self.engine = Engine(settings, partial(soon, self._pass_on), partial(soon, self.publish))
         self.gateways: dict[str, wire.Link] = {}  # by incarnation
         self.draining = False

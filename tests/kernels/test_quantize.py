@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -26,14 +29,13 @@ def test_rows_of_zeros_stay_zero(format):
     assert not dense[1].any()
 
 
-def test_int4_beats_plain_rounding():
+def test_int4_keeps_each_groups_largest_weight_exactly():
     weight = weights(64, 576, torch.float32)
-    groups = weight.view(-1, 64)
-    scales = groups.abs().amax(1, keepdim=True) / 7.5
-    plain = ((groups / scales).round().clamp(-8, 7) * scales).view_as(weight)
     matrix = quantize(weight, "int4")
+    groups, rounded = weight.view(-1, 64), matrix.dense(torch.float32).view(-1, 64)
+    largest = groups.abs().argmax(1, keepdim=True)
+    assert torch.equal(rounded.gather(1, largest), groups.gather(1, largest))
     assert (matrix.codes.min(), matrix.codes.max()) == (-8, 7)
-    assert (matrix.dense(torch.float32) - weight).norm() < 0.95 * (plain - weight).norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -46,3 +48,17 @@ def test_nf4_equals_bitsandbytes(shape, dtype):
     packed, state = functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
     assert torch.equal(matrix.dense(dtype), functional.dequantize_4bit(packed, state).view(shape))
     assert matrix.format == "none" or matrix.group % 16 == 0
+
+
+def test_nf4_asks_the_hub_for_no_kernel_even_once_that_library_is_loaded():
+    script = """
+import sys, types, torch
+from blockswarm_server.kernels.quantize import quantize
+
+asked = []
+kernels = sys.modules["kernels"] = types.ModuleType("kernels")
+kernels.get_kernel = lambda *args, **kwargs: asked.append(args)
+quantize(torch.ones(2, 64), "nf4")
+assert not asked and sys.modules["kernels"] is kernels
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -14,8 +14,6 @@ from blockswarm_server.kernels.matrix import Format, Matrix
 
 INT4_GROUP = 64
 NF4_BLOCK = 64
-# The codes that a group's largest weight may be scaled to. Past -8 it is clipped, for finer steps among the rest.
-INT4_PEAKS = (-8.0, -7.5, -8.5, -9.0)
 
 
 def quantize(weight: Tensor, format: Format) -> Matrix:
@@ -24,7 +22,9 @@ def quantize(weight: Tensor, format: Format) -> Matrix:
     if format == "none":
         return Matrix("none", weight)
     if format == "nf4":
-        packed, state = bitsandbytes_functional().quantize_4bit(weight.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4")
+        packed, state = bitsandbytes_functional().quantize_4bit(
+            weight.contiguous(), blocksize=NF4_BLOCK, quant_type="nf4"
+        )
         return from_bitsandbytes(packed, state.absmax, weight.shape, NF4_BLOCK)
     # In slices: float32 temporaries stay small, and on a CPU stay in its cache.
     elements = 1 << (17 if weight.is_cpu else 24)
@@ -63,15 +63,9 @@ def _int4(weight: Tensor) -> Matrix:
     rows, width = weight.shape
     groups = F.pad(weight, (0, -width % INT4_GROUP)).view(rows, -1, INT4_GROUP)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    peaks = torch.where(high > -low, high, low)
-
-    def rounded(scales: Tensor) -> Tensor:
-        return (groups / scales).round_().clamp_(-8, 7)
-
-    candidates = torch.stack([_nonzero(peaks / code) for code in INT4_PEAKS])
-    errors = [torch.linalg.vector_norm(rounded(s).mul_(s).sub_(groups), dim=-1, keepdim=True) for s in candidates]
-    scales = candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
-    return Matrix("int4", rounded(scales).flatten(1)[:, :width].to(torch.int8), scales[..., 0], INT4_GROUP)
+    scales = _nonzero(torch.where(high > -low, high, low) / -8)
+    codes = (groups / scales).round_().clamp_(max=7).flatten(1)[:, :width]
+    return Matrix("int4", codes.to(torch.int8), scales[..., 0], INT4_GROUP)
 
 
 def _nonzero(scales: Tensor) -> Tensor:
@@ -82,10 +76,12 @@ def _nonzero(scales: Tensor) -> Tensor:
 def bitsandbytes_functional() -> ModuleType:
     """On import it fetches a CPU kernel that we never call from the hub, through `kernels`, or warns that it cannot."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    hidden = sys.modules.setdefault("kernels", None) is None  # type: ignore[arg-type]
+    loaded = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         from bitsandbytes import functional
     finally:
-        if hidden:
-            del sys.modules["kernels"]
+        del sys.modules["kernels"]
+        if loaded:
+            sys.modules["kernels"] = loaded
     return functional

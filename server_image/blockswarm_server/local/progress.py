@@ -28,6 +28,10 @@ def reason_to_give_up(status: Status, patient: bool) -> str | None:
     return None
 
 
+def is_loading(status: Status) -> bool:
+    return any(server.state == "loading" for server in status.servers)
+
+
 def is_ready(status: Status) -> bool:
     ready = status.condition(ConditionType.READY)
     return ready is not None and ready.status == "True"

@@ -26,6 +26,7 @@ from blockswarm_server.local.machine import HOST, Machine
 STARTING_ROUND_SECONDS = 0.2
 ROUND_SECONDS = 0.5
 START_ATTEMPTS = 3
+SLOW_START_SECONDS = 25.0
 
 
 class Supervisor:
@@ -47,6 +48,7 @@ class Supervisor:
 
         `on_ready` is called once, when the gateway first has a route through every block.
         """
+        reassurance = asyncio.get_running_loop().call_later(SLOW_START_SECONDS, self._explain_slow_start)
         try:
             manifest = self._manifest.current
             self._say(f"Starting {manifest.metadata.name}: {manifest.spec.model.name} (logs in {self._machine.folder})")
@@ -61,10 +63,15 @@ class Supervisor:
                         on_ready()
                     await asyncio.sleep(ROUND_SECONDS if self._was_ready else STARTING_ROUND_SECONDS)
         finally:
+            reassurance.cancel()
             await self._machine.close()
 
     async def _is_ready(self, http: aiohttp.ClientSession) -> bool:
         return progress.is_ready(self._status) and await _answers(http, f"{self.url}/readyz")
+
+    def _explain_slow_start(self) -> None:
+        if not self._was_ready and progress.is_loading(self._status):
+            self._say("Still loading: a first start downloads weights and compiles kernels, which can take minutes")
 
     def _follow_edits(self) -> None:
         try:

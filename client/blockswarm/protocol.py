@@ -51,6 +51,7 @@ class ModelInfo(Struct, frozen=True):
     hidden_size: int
     vocab_size: int
     max_context: int
+    calibrated_from: tuple[str, str] | None = None  # the name and commit of a model with the same ends
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):

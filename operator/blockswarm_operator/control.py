@@ -127,3 +127,38 @@ class Report(Struct, frozen=True, kw_only=True):
     load: Load = Load()
     plain_reason: str | None = None  # why the server is on the plain path, if it is
     problem: Problem | None = None
+
+
+class CalibrationSettings(Struct, frozen=True, kw_only=True):
+    model: str
+    revision: str = "main"
+    dtype: str = "auto"
+    format: Quantization = "int4"
+    dataset: str
+    subset: str | None = None
+    split: str = "train"
+    column: str | None = None
+    samples: int = 512
+    sequence_length: int = 2048
+    seed: int = 0
+    device: str = "cuda"  # this and what follows are no inputs of the result
+    workers: int = 2
+    memory_bytes: int | None = None  # for activations, which spill to disk past it; by default a quarter of the memory
+
+
+class JobSettings(Struct, frozen=True, kw_only=True):
+    calibration: CalibrationSettings
+    store: str  # the result goes in a folder under this one, named for the content of its inputs
+    probe_port: int  # plain HTTP: /report gives the `Progress`
+    result_file: str  # gets the `Calibrated`
+
+
+class Progress(Struct, frozen=True):
+    done: int = 0
+    blocks: int = 0  # 0 until the samples are drawn
+
+
+class Calibrated(Struct, frozen=True, kw_only=True):
+    folder: str
+    commit: str  # of the model that it was made from
+    perplexity: tuple[float, float] | None = None  # before and after, if there were samples to hold out

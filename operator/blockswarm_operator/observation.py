@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from blockswarm_operator.control import Assignment, Report
+from blockswarm_operator.control import Assignment, Calibrated, Progress, Report
 from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import Reason
 
@@ -32,6 +32,18 @@ class Pod:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Job:
+    """A calibration Job that is not being deleted, or its local process."""
+
+    name: str
+    uid: str
+    progress: Progress | None = None  # if it answered in this round
+    succeeded: bool = False
+    result: Calibrated | None = None  # for as long as the pod that succeeded is there
+    trouble: Trouble | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Observation:
     name: str
     spec: Spec
@@ -39,6 +51,7 @@ class Observation:
     image: str = ""  # the servers' default image
     pods: Sequence[Pod] = ()
     reports: Mapping[str, Report] = field(default_factory=dict)  # by the uid of the pod that answered in this round
+    jobs: Sequence[Job] = ()
     gateway_ready: bool = False
     trouble: Trouble | None = None  # of no one server: a pod that the API refused, a gateway that cannot start
     url: str | None = None  # these two only pass into the status

@@ -1,17 +1,20 @@
-"""Fetches servers' reports. It is the only I/O that the two shells share."""
+"""Fetches servers' reports and a calibration's progress. It is the only I/O that the two shells share."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import aiohttp
 import msgspec
 from yarl import URL
 
-from blockswarm_operator.control import Report
+from blockswarm_operator.control import Progress, Report
 from blockswarm_operator.observation import Pod
 
 TIMEOUT = aiohttp.ClientTimeout(total=2)
 MAX_REPORT_BYTES = 1 << 20
+
+T = TypeVar("T")
 
 
 async def poll_reports(
@@ -19,17 +22,21 @@ async def poll_reports(
 ) -> dict[str, Report]:
     """Asks each pod whose uid has a (host, probe port). Those that give no good answer in time are left out."""
     asked = [pod for pod in pods if pod.uid in addresses]
-    reports = await asyncio.gather(*(_fetch(session, *addresses[pod.uid]) for pod in asked))
+    reports = await asyncio.gather(*(_fetch(session, *addresses[pod.uid], Report) for pod in asked))
     # An address can pass to another pod between the listing and the call.
     return {pod.uid: report for pod, report in zip(asked, reports, strict=True) if report and report.name == pod.name}
 
 
-async def _fetch(session: aiohttp.ClientSession, host: str, port: int) -> Report | None:
+async def poll_progress(session: aiohttp.ClientSession, host: str, port: int) -> Progress | None:
+    return await _fetch(session, host, port, Progress)
+
+
+async def _fetch(session: aiohttp.ClientSession, host: str, port: int, kind: type[T]) -> T | None:
     url = URL.build(scheme="http", host=host, port=port, path="/report")
     try:
         async with session.get(url, timeout=TIMEOUT, allow_redirects=False, auto_decompress=False) as response:
             if response.status != 200 or not 0 < (response.content_length or 0) <= MAX_REPORT_BYTES:
                 return None
-            return msgspec.json.decode(await response.read(), type=Report)
+            return msgspec.json.decode(await response.read(), type=kind)
     except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
         return None

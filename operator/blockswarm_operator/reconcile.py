@@ -7,11 +7,12 @@ unserved, unless the spec allows downtime or asks for no pods, or the model is n
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from blockswarm_operator import balancing, budget, wording
+from blockswarm_operator import balancing, budget, calibration, wording
 from blockswarm_operator.memory import Memory
 from blockswarm_operator.observation import Observation
 from blockswarm_operator.rollout import Rollout, depart
 from blockswarm_operator.servers import Server, observe
+from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import ConditionType, Reason, Status
 from blockswarm_operator.steps import Assign, DeletePod, Event, Protect, Step
 from blockswarm_operator.summary import Verdict, condition, summarize
@@ -26,21 +27,25 @@ class Outcome:
     steps: tuple[Step, ...]
     status: Status
     memory: Memory
+    served: Spec  # what `CreatePod` makes servers from: the spec, with a calibrated model in place of its own
 
 
 def reconcile(observation: Observation, memory: Memory, now: float) -> Outcome:
     """`now` is in seconds since the epoch."""
+    weights = calibration.decide(observation, memory.status)
+    observation = replace(observation, spec=weights.served)
     servers = _servers(observation, memory, now)
-    departures = Rollout(observation, servers, now).departures()
+    departures = Rollout(observation, servers, now, weights.waiting).departures()
     events = [wording.deletion_event(s, departures.deleted[s.uid]) for s in servers if s.uid in departures.deleted]
     servers, plans, memory = _balance(observation, depart(servers, departures), memory, now)
-    swarm = Rollout(observation, servers, now)
+    swarm = Rollout(observation, servers, now, weights.waiting)
     creations = swarm.creations(memory.creations)
 
     last = memory.status
-    status = summarize(swarm, departures.held, last, show_rate=now - memory.rate_shown_at >= RATE_SECONDS)
+    status = summarize(swarm, departures.held, last, now - memory.rate_shown_at >= RATE_SECONDS, weights.verdicts)
+    status = status.model_copy(update={"calibration": weights.result})
     events += [*map(wording.plan_event, plans), *_warnings(last, status)]
-    steps = (*_pod_steps(swarm, memory), *creations, *events)
+    steps = (*_pod_steps(swarm, memory), *creations, *weights.steps, *events)
     memory = replace(
         memory,
         status=status,
@@ -48,7 +53,7 @@ def reconcile(observation: Observation, memory: Memory, now: float) -> Outcome:
         creations=tuple(creations),
         rate_shown_at=now if status.tokens_per_second != last.tokens_per_second else memory.rate_shown_at,
     )
-    return Outcome(steps, status, memory)
+    return Outcome(steps, status, memory, weights.served)
 
 
 def refuse(status: Status, generation: int, message: str, now: float) -> Status:

@@ -71,6 +71,7 @@ class Rollout:
     observation: Observation
     servers: Sequence[Server]
     now: float
+    waiting: bool = False  # for calibration: no pod of the spec's version can start yet, so none makes way for one
 
     @cached_property
     def pools(self) -> list[Pool]:
@@ -133,6 +134,8 @@ class Rollout:
         return steps
 
     def _vacancies(self, pool: Pool) -> int:
+        if self.waiting:
+            return 0
         surge = self.observation.spec.rollout.max_surge
         free = pool.replicas + surge - sum(not server.pod.cordoned for server in pool.servers)
         waiting = any(server.starting or (server.leaving and not server.gone) for server in self.servers)
@@ -201,7 +204,7 @@ class Rollout:
 
     def _cramped(self, pool: Pool) -> bool:
         """Whether a new pod can start only after an old one has gone."""
-        if not any(server.pod.revision != pool.revision for server in pool.servers) or not pool.replicas:
+        if self.waiting or not pool.replicas or all(server.pod.revision == pool.revision for server in pool.servers):
             return False
         refused = self._refused and len(pool.fresh) < pool.replicas
         waited = any(self._unschedulable(s) and s.faulty_for(self.now) >= SCHEDULING_SECONDS for s in pool.fresh)

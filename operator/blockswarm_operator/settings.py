@@ -3,8 +3,16 @@
 import hashlib
 import json
 
-from blockswarm_operator.control import EngineSettings, GatewaySettings, MeshSettings, ServerSettings
+from blockswarm_operator.control import (
+    CalibrationSettings,
+    EngineSettings,
+    GatewaySettings,
+    MeshSettings,
+    ServerSettings,
+)
 from blockswarm_operator.spec import Spec
+
+_SAMPLING = {"dataset", "subset", "split", "column", "samples", "sequence_length", "seed"}
 
 
 def engine_settings(spec: Spec, pool: str, memory_share: float = 1.0) -> EngineSettings:
@@ -42,6 +50,34 @@ def gateway_settings(
         prefix_cache=spec.engine.prefix_cache,
         speculation=spec.engine.speculation,
     )
+
+
+def calibration_settings(spec: Spec) -> CalibrationSettings:
+    asked = spec.quantization.calibration
+    assert asked is not None
+    return CalibrationSettings(
+        model=spec.model.name,
+        revision=spec.model.revision,
+        dtype=spec.dtype,
+        format=spec.quantization.type,
+        device=spec.servers.device,
+        workers=asked.dataloader_workers,
+        memory_bytes=None if asked.activation_memory_mb is None else asked.activation_memory_mb * 10**6,
+        **asked.model_dump(include=_SAMPLING),
+    )
+
+
+def calibration_inputs(spec: Spec) -> str:
+    """Equal for specs that one calibration's result serves."""
+    quantization = {"type": True, "calibration": _SAMPLING}
+    fields = {"model": {"name", "revision"}, "dtype": True, "quantization": quantization, "cache": True}
+    return _digest(_chosen(spec, fields))
+
+
+def calibration_revision(spec: Spec) -> str:
+    """Changes when the Job must run again: a new template may mend a failure, or mount other data."""
+    fields = {"model": {"token_secret_ref"}, "quantization": {"calibration": {"template"}}, "servers": {"device"}}
+    return _digest([calibration_inputs(spec), _chosen(spec, fields)])
 
 
 def weights_version(spec: Spec) -> str:

@@ -19,6 +19,7 @@ VERSION = "v1alpha1"
 KIND = "ModelSwarm"
 MAIN_POOL = "server"  # the pool that `spec.servers` describes
 RESERVED_POOLS = (MAIN_POOL, "gateway")
+CALIBRATED_TYPES = ("int4", "int8")
 NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
 MAX_NAME_LENGTH = 40  # with a pool's name and an index, a pod's name still fits a DNS label
 
@@ -79,9 +80,41 @@ class Model(Section):
     """The hub token, for a gated or private model."""
 
 
+class Calibration(Section):
+    dataset: str = Field(min_length=1, max_length=1024)
+    """A file of text, JSON Lines, CSV or Parquet, a folder of them, or the id of a hub data set."""
+    subset: str | None = Field(default=None, min_length=1, max_length=255)
+    """Which configuration of a hub data set to read, if it has several."""
+    split: str = Field(default="train", min_length=1, max_length=255)
+    """Which split of a hub data set to read."""
+    column: str | None = Field(default=None, min_length=1, max_length=255)
+    """The column that holds texts or conversations. By default "messages", or else "text"."""
+    samples: int = Field(default=512, ge=1, le=65536)
+    """How many samples to calibrate on. Up to 32 more are held out, to measure perplexity."""
+    sequence_length: int = Field(default=2048, ge=2, le=32768)
+    """The most tokens in a sample. The model's own context is never exceeded."""
+    seed: int = Field(default=0, ge=0)
+    """Decides which samples are drawn."""
+    dataloader_workers: int = Field(default=2, ge=0, le=256)
+    """The threads that tokenize and embed the samples. With 0, the main thread does. The result is the same."""
+    activation_memory_mb: int | None = Field(default=None, ge=0)
+    """Megabytes of RAM for the activations between blocks; the rest go to disk. By default, a quarter of the memory."""
+    template: dict[str, Any] = {}
+    """A pod template that is merged over the Job's pod, whose container is named "calibrate"."""
+
+
 class Quantization(Section):
     type: QuantizationType = "none"
     """The format of the blocks' weights: none, int8, fp8, nf4 or int4. Blocks are quantized as they load."""
+    calibration: Calibration | None = None
+    """For int4 and int8: quantize once with GPTQ, in a Job, and serve the result. On a cluster it needs `cache`."""
+
+    @model_validator(mode="after")
+    def _can_calibrate(self) -> Self:
+        if self.calibration and self.type not in CALIBRATED_TYPES:
+            context = {"field": "type", "types": " or ".join(CALIBRATED_TYPES)}
+            raise PydanticCustomError("not_calibrated", "should be {types} for calibration", context)
+        return self
 
 
 class Adapter(Section):
@@ -161,7 +194,7 @@ class Spec(Section):
     adapters: list[Adapter] = Field(default=[], max_length=256)
     """LoRA adapters that requests can choose by name. Editing the list restarts nothing."""
     cache: Cache | None = None
-    """A volume for downloads and compiled kernels. Without it, each pod keeps its span in ephemeral storage."""
+    """A volume for downloads, compiled kernels and calibrated weights. Without it, pods use ephemeral storage."""
     servers: Pool = Pool()
     """The server pods. `kubectl scale` sets their replicas."""
     extra_pools: list[ExtraPool] = Field(default=[], max_length=32)

@@ -11,6 +11,7 @@ class ConditionType(StrEnum):
     READY = "Ready"  # the weights that the spec names are served in full, and a gateway takes requests
     PROGRESSING = "Progressing"  # pods or blocks are on their way to what the spec asks
     DEGRADED = "Degraded"  # a pod or an adapter has a fault, whether or not requests are served
+    CALIBRATED = "Calibrated"  # the calibration Job has finished; absent if the spec asks for none
 
 
 class Reason(StrEnum):
@@ -46,6 +47,10 @@ class Reason(StrEnum):
     ADAPTER_FAILED = "AdapterFailed"
     PLAIN_PATH = "PlainPath"
 
+    CALIBRATING = "Calibrating"
+    CALIBRATED = "Calibrated"
+    CALIBRATION_FAILED = "CalibrationFailed"
+
     PLACED = "Placed"
     REPAIRED = "Repaired"
     REPLICATED = "Replicated"
@@ -64,7 +69,8 @@ class Part(BaseModel):
 class Condition(Part):
     type: str
     """Ready: the weights that the spec names are served in full, and a gateway takes requests. Progressing: pods or
-    blocks are on their way to what the spec asks. Degraded: a pod or an adapter has a fault."""
+    blocks are on their way to what the spec asks. Degraded: a pod or an adapter has a fault. Calibrated: the
+    calibration Job has finished."""
     status: Literal["True", "False"]
     """Whether the condition holds."""
     reason: str
@@ -92,6 +98,19 @@ class ModelStatus(Part):
     """A digest of the spec's model, dtype, maxContext and quantization. Servers share routes only within a version."""
 
 
+class CalibrationStatus(Part):
+    inputs: str
+    """A digest of the spec's model, dtype, quantization and cache."""
+    folder: str
+    """Where the checkpoint is. The servers load it as their model."""
+    commit: str
+    """The commit of the model that was calibrated."""
+    perplexity_before: float | None = None
+    """The model's perplexity on the held-out samples."""
+    perplexity_after: float | None = None
+    """The same, once quantized."""
+
+
 class ServerStatus(Part):
     name: str
     """The pod's name."""
@@ -115,7 +134,7 @@ class Status(Part):
     observed_generation: int = 0
     """The generation of the spec that this status describes."""
     conditions: list[Condition] = []
-    """Ready, Progressing and Degraded."""
+    """Ready, Progressing, Degraded and, with calibration, Calibrated."""
     replicas: int = 0
     """The pods of `spec.servers` that exist."""
     ready_replicas: int = 0
@@ -126,6 +145,8 @@ class Status(Part):
     """Where clients reach the gateway."""
     model: ModelStatus | None = None
     """The weights that the swarm is pinned to."""
+    calibration: CalibrationStatus | None = None
+    """The result of the calibration that the spec asks for."""
     coverage: str | None = None
     """The blocks that are served, out of all, as in 28/30."""
     missing_blocks: str | None = None

@@ -44,10 +44,25 @@ class Protect:
 
 
 @dataclass(frozen=True)
+class CreateJob:
+    """Starts the spec's calibration."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    """Ends a calibration. What it has written stays."""
+
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
 class Event:
     reason: Reason
     message: str
     warning: bool = False
 
 
-Step = CreatePod | DeletePod | Assign | Protect | Event
+Step = CreatePod | DeletePod | Assign | Protect | CreateJob | DeleteJob | Event

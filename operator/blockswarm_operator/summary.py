@@ -1,6 +1,6 @@
 """Builds the status. It equals the last one unless something happened, so an idle swarm causes no writes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal
@@ -27,7 +27,9 @@ class Verdict:
     message: str
 
 
-def summarize(swarm: Rollout, held: Sequence[Server], last: Status, show_rate: bool) -> Status:
+def summarize(
+    swarm: Rollout, held: Sequence[Server], last: Status, show_rate: bool, overruling: Mapping[ConditionType, Verdict]
+) -> Status:
     observation, current = swarm.observation, swarm.current
     shown = {server.name: server.speed for server in last.servers}
     servers = [_server_status(server, shown.get(server.name)) for server in swarm.servers]
@@ -38,6 +40,7 @@ def summarize(swarm: Rollout, held: Sequence[Server], last: Status, show_rate: b
         ConditionType.READY: _ready(swarm),
         ConditionType.PROGRESSING: _progressing(swarm, held),
         ConditionType.DEGRADED: _degraded(swarm),
+        **overruling,
     }
     status = Status(
         observed_generation=observation.generation,

@@ -123,6 +123,85 @@ spec:
                     pattern: (?i)^(none|int8|fp8|nf4|int4)$
                     type: string
                     default: none
+                  calibration:
+                    required:
+                    - dataset
+                    type: object
+                    description: 'For int4 and int8: quantize once with GPTQ, in a Job, and serve the result. On a cluster
+                      it needs `cache`.'
+                    properties:
+                      dataset:
+                        description: A file of text, JSON Lines, CSV or Parquet, a folder of them, or the id of a hub data
+                          set.
+                        maxLength: 1024
+                        minLength: 1
+                        type: string
+                      subset:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                        description: Which configuration of a hub data set to read, if it has several.
+                      split:
+                        description: Which split of a hub data set to read.
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                        default: train
+                      column:
+                        maxLength: 255
+                        minLength: 1
+                        type: string
+                        description: The column that holds texts or conversations. By default "messages", or else "text".
+                      samples:
+                        description: How many samples to calibrate on. Up to 32 more are held out, to measure perplexity.
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                        default: 512
+                      sequenceLength:
+                        description: The most tokens in a sample. The model's own context is never exceeded.
+                        maximum: 32768
+                        minimum: 2
+                        type: integer
+                        default: 2048
+                      seed:
+                        description: Decides which samples are drawn.
+                        minimum: 0
+                        type: integer
+                        default: 0
+                      dataloaderWorkers:
+                        description: The threads that tokenize and embed the samples. With 0, the main thread does. The result
+                          is the same.
+                        maximum: 256
+                        minimum: 0
+                        type: integer
+                        default: 2
+                      activationMemoryMb:
+                        minimum: 0
+                        type: integer
+                        description: Megabytes of RAM for the activations between blocks; the rest go to disk. By default,
+                          a quarter of the memory.
+                      template:
+                        description: A pod template that is merged over the Job's pod, whose container is named "calibrate".
+                        type: object
+                        default: {}
+                        properties:
+                          metadata:
+                            type: object
+                            description: The pod's labels and annotations.
+                            properties:
+                              labels:
+                                type: object
+                                additionalProperties:
+                                  type: string
+                              annotations:
+                                type: object
+                                additionalProperties:
+                                  type: string
+                          spec:
+                            type: object
+                            description: Any part of a pod's spec. A fault in it shows in the swarm's conditions.
+                            x-kubernetes-preserve-unknown-fields: true
               adapters:
                 description: LoRA adapters that requests can choose by name. Editing the list restarts nothing.
                 maxItems: 256
@@ -151,7 +230,7 @@ spec:
                 required:
                 - claimName
                 type: object
-                description: A volume for downloads and compiled kernels. Without it, each pod keeps its span in ephemeral
+                description: A volume for downloads, compiled kernels and calibrated weights. Without it, pods use ephemeral
                   storage.
                 properties:
                   claimName:
@@ -365,7 +444,7 @@ spec:
                 description: The generation of the spec that this status describes.
                 type: integer
               conditions:
-                description: Ready, Progressing and Degraded.
+                description: Ready, Progressing, Degraded and, with calibration, Calibrated.
                 type: array
                 items:
                   required:
@@ -380,7 +459,7 @@ spec:
                     type:
                       description: 'Ready: the weights that the spec names are served in full, and a gateway takes requests.
                         Progressing: pods or blocks are on their way to what the spec asks. Degraded: a pod or an adapter
-                        has a fault.'
+                        has a fault. Calibrated: the calibration Job has finished.'
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -441,6 +520,29 @@ spec:
                     description: A digest of the spec's model, dtype, maxContext and quantization. Servers share routes only
                       within a version.
                     type: string
+              calibration:
+                required:
+                - inputs
+                - folder
+                - commit
+                type: object
+                description: The result of the calibration that the spec asks for.
+                properties:
+                  inputs:
+                    description: A digest of the spec's model, dtype, quantization and cache.
+                    type: string
+                  folder:
+                    description: Where the checkpoint is. The servers load it as their model.
+                    type: string
+                  commit:
+                    description: The commit of the model that was calibrated.
+                    type: string
+                  perplexityBefore:
+                    type: number
+                    description: The model's perplexity on the held-out samples.
+                  perplexityAfter:
+                    type: number
+                    description: The same, once quantized.
               coverage:
                 type: string
                 description: The blocks that are served, out of all, as in 28/30.

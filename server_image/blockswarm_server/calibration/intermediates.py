@@ -1,0 +1,69 @@
+"""The activations between two blocks, kept off the GPU: in memory up to a budget, and on disk past it.
+
+A batch goes straight between its place and the device, and the next one is fetched while this one is computed.
+"""
+
+import tempfile
+from collections.abc import Hashable, Iterator, Sequence
+from threading import Lock
+
+import torch
+from torch import Tensor
+
+from blockswarm_server.calibration.ahead import ahead
+
+
+class Intermediates:
+    """What is stored under a key keeps its shape and its place. The file has no name, so no exit leaves it behind."""
+
+    def __init__(self, budget: int, device: torch.device) -> None:
+        self._free, self._device = budget, device
+        self._in_memory: dict[Hashable, Tensor] = {}
+        self._on_disk: dict[Hashable, tuple[int, Tensor]] = {}  # the offset, and a blank of its shape
+        self._file = tempfile.TemporaryFile(prefix="blockswarm-")  # noqa: SIM115
+        self._lock = Lock()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.spilled_bytes = 0
+
+    def close(self) -> None:
+        self._file.close()
+
+    def put(self, key: Hashable, hidden: Tensor) -> None:
+        if key not in self._in_memory and key not in self._on_disk:
+            if hidden.nbytes <= self._free:
+                self._in_memory[key] = self._buffer(hidden)
+                self._free -= hidden.nbytes
+            else:
+                self._on_disk[key] = self.spilled_bytes, torch.empty_like(hidden, device="meta")
+                self.spilled_bytes += hidden.nbytes
+        if key in self._in_memory:
+            self._in_memory[key].copy_(hidden)
+            return
+        content = hidden.contiguous().cpu().view(torch.uint8).numpy()
+        with self._lock:
+            self._file.seek(self._on_disk[key][0])
+            self._file.write(content)
+
+    def fetch(self, keys: Sequence[Hashable]) -> Iterator[Tensor]:
+        """Each is on the device, and good until its key is stored again."""
+        at_hand = self._stream is None and not self._on_disk
+        for hidden in ahead(self._load, keys, 0 if at_hand else 1):
+            if self._stream:
+                hidden.record_stream(torch.cuda.current_stream(self._device))
+            yield hidden
+
+    def _load(self, key: Hashable) -> Tensor:
+        hidden = self._in_memory.get(key)
+        if hidden is None:
+            offset, blank = self._on_disk[key]
+            hidden = self._buffer(blank)
+            with self._lock:
+                self._file.seek(offset)
+                self._file.readinto(hidden.view(torch.uint8).numpy())
+        if self._stream is None:
+            return hidden
+        with torch.cuda.stream(self._stream):  # a stream of its own, so that the copy overlaps the block's work
+            return hidden.to(self._device)
+
+    def _buffer(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, pin_memory=self._stream is not None)

@@ -1,0 +1,178 @@
+"""The folder that a calibration writes: a compressed-tensors checkpoint with a shard for each block.
+
+Every file appears whole or not at all. The record of the inputs comes first and config.json last, so a folder is
+never taken for other inputs' result, and an unfinished one does not load.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+from compressed_tensors.quantization import QuantizationConfig
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from blockswarm.checkpoint import DESCRIPTIONS, INDEX
+from blockswarm.errors import SwarmError
+from blockswarm_server.calibration.gptq import Scheme
+from blockswarm_server.engine.architecture import Architecture
+from blockswarm_server.engine.prequantized import read_quantized
+from blockswarm_server.kernels.matrix import Matrix
+
+log = logging.getLogger(__name__)
+
+RECORD, CONFIG, LOCK, PARTIAL = "calibration.json", "config.json", ".lock", ".partial"
+
+
+class Output:
+    def __init__(self, folder: Path, architecture: Architecture, scheme: Scheme, inputs: dict[str, Any]) -> None:
+        self.folder, self._architecture, self._scheme, self._inputs = folder, architecture, scheme, inputs
+        self._quantization = _quantization_config(scheme)
+        shards = architecture.blocks + 2  # the embeddings come before the blocks, the norm and the head after them
+        self._shards = [folder / f"model-{number:05}-of-{shards:05}.safetensors" for number in range(1, shards + 1)]
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other calibrations out, and clears away the result of other inputs."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        strange = {file.name for file in self.folder.iterdir()} - {LOCK, PARTIAL, "lost+found"}
+        if strange and "inputs" not in self._record():
+            raise SwarmError(
+                f"{self.folder} holds {min(strange)} and is no calibration's output; choose an empty folder"
+            )
+        lock = FileLock(self.folder / LOCK)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            log.info("Waiting for another calibration that writes to %s", self.folder)
+            lock.acquire()
+        try:
+            if self._record().get("inputs") != self._inputs:
+                self._start_over()
+            yield
+        finally:
+            lock.release()
+
+    @property
+    def finished(self) -> bool:
+        return all(path.exists() for path in (self.folder / CONFIG, *self._shards))
+
+    @property
+    def perplexity(self) -> tuple[float, float] | None:
+        found = self._record().get("perplexity")
+        return (found["before"], found["after"]) if found else None
+
+    def has_block(self, index: int) -> bool:
+        return self._shards[1 + index].exists()
+
+    def write_block(self, index: int, matrices: dict[str, Matrix], others: dict[str, Tensor]) -> None:
+        tensors = dict(others)
+        for name, matrix in matrices.items():
+            assert matrix.scales is not None
+            tensors[f"{name}.weight_packed"] = pack_to_int32(matrix.codes, self._scheme.bits)
+            tensors[f"{name}.weight_scale"] = matrix.scales.to(self._scheme.dtype)
+            tensors[f"{name}.weight_shape"] = torch.tensor(matrix.codes.shape)
+        self._write_shard(1 + index, {self._key(index, name): tensor for name, tensor in tensors.items()})
+
+    def read_block(self, index: int, names: list[str], device: torch.device) -> Iterator[tuple[str, Matrix]]:
+        tensors = load_file(self._shards[1 + index])
+        for name in names:
+            key = self._key(index, name)
+            own = {part: tensors[f"{key}.{part}"].to(device) for part in ("weight_packed", "weight_scale")}
+            matrix = read_quantized(own, tuple(tensors[f"{key}.weight_shape"].tolist()), self._quantization)
+            assert matrix is not None
+            yield name, matrix
+
+    def finish(self, perplexity: tuple[float, float] | None) -> None:
+        self._write_ends()
+        self._write_index()
+        checkpoint = self._architecture.checkpoint
+        for name, path in checkpoint.descriptions().items():
+            if name != CONFIG:
+                self._write(name, path.read_bytes())
+        measured = dict(zip(("before", "after"), perplexity, strict=True)) if perplexity else None
+        self._write_json(RECORD, {"inputs": self._inputs, "perplexity": measured})
+        config = deepcopy(checkpoint.config)
+        config.dtype, config.architectures = self._scheme.dtype, [type(self._architecture.skeleton).__name__]
+        added = {"quantization_config": self._quantization, "calibrated_from": [checkpoint.name, checkpoint.commit]}
+        self._write_json(CONFIG, json.loads(config.to_json_string()) | added)
+
+    def _record(self) -> dict[str, Any]:
+        try:
+            return json.loads((self.folder / RECORD).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _start_over(self) -> None:
+        if stale := list(self.folder.glob("model-*-of-*.safetensors")):
+            log.info("Replacing the result of other inputs in %s", self.folder)
+        for path in (self.folder / CONFIG, *stale):
+            path.unlink(missing_ok=True)
+        for name in (*DESCRIPTIONS, INDEX):
+            (self.folder / name).unlink(missing_ok=True)
+        self._write_json(RECORD, {"inputs": self._inputs})
+
+    def _key(self, index: int, name: str) -> str:
+        if self._architecture.config.model_type == "mixtral":  # its checkpoints keep the names that it first had
+            name = name.replace("mlp.", "block_sparse_moe.")
+            name = name.replace("gate_proj", "w1").replace("down_proj", "w2").replace("up_proj", "w3")
+        return f"{self._architecture.blocks_name}.{index}.{name}"
+
+    def _write_ends(self) -> None:
+        skeleton, checkpoint = self._architecture.skeleton, self._architecture.checkpoint
+        modules = [f"{skeleton.base_model_prefix}.{name}" for name, _ in skeleton.base_model.named_children()]
+        modules += ["lm_head"] if checkpoint.has("lm_head") else []
+        at = modules.index(self._architecture.blocks_name)
+        for shard, names in (0, modules[:at]), (-1, modules[at + 1 :]):
+            tensors = {f"{name}.{key}": tensor for name in names for key, tensor in checkpoint.tensors(name).items()}
+            self._write_shard(shard, tensors)
+
+    def _write_index(self) -> None:
+        shards = {}
+        for path in self._shards:
+            with safe_open(path, "pt") as file:
+                shards |= dict.fromkeys(file.keys(), path.name)
+        size = sum(path.stat().st_size for path in self._shards)
+        self._write_json(INDEX, {"metadata": {"total_size": size}, "weight_map": shards})
+
+    def _write_shard(self, number: int, tensors: dict[str, Tensor]) -> None:
+        with self._replacing(self._shards[number].name) as path:
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+            path.chmod((self.folder / RECORD).stat().st_mode)  # it is created for its owner alone
+
+    def _write_json(self, name: str, content: dict[str, Any]) -> None:
+        self._write(name, json.dumps(content, indent=2, sort_keys=True).encode() + b"\n")
+
+    def _write(self, name: str, content: bytes) -> None:
+        with self._replacing(name) as path:
+            path.write_bytes(content)
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        partial = self.folder / PARTIAL
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(self.folder / name)
+
+
+def _quantization_config(scheme: Scheme) -> dict[str, Any]:
+    grouping = {"strategy": "group", "group_size": scheme.group, "actorder": "weight"}
+    weights = {"num_bits": scheme.bits, "symmetric": True} | (grouping if scheme.group else {"strategy": "channel"})
+    config = QuantizationConfig(
+        config_groups={"group_0": {"targets": ["Linear"], "weights": weights, "format": "pack-quantized"}},
+        format="pack-quantized",
+        quantization_status="compressed",
+        ignore=["lm_head", r"re:.*\.gate$"],  # a mixture's router
+    )
+    return config.model_dump(mode="json") | {"version": version("compressed-tensors")}

@@ -1,0 +1,211 @@
+"""Takes the samples through the model with one block in memory, quantizing each on the outputs of the one before.
+
+Only the shards outlive a run. The next one takes the samples through the finished blocks again, which is quick beside
+quantizing them, and arrives at the same activations.
+"""
+
+import hashlib
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from transformers import AutoTokenizer
+
+from blockswarm.checkpoint import Checkpoint
+from blockswarm.ends import Embeddings, Head, load_final_norm
+from blockswarm.errors import SwarmError
+from blockswarm_operator.control import Calibrated, CalibrationSettings, Progress
+from blockswarm_server.calibration.ahead import ahead
+from blockswarm_server.calibration.gptq import Scheme
+from blockswarm_server.calibration.intermediates import Intermediates
+from blockswarm_server.calibration.output import Output
+from blockswarm_server.calibration.samples import Samples, draw_samples
+from blockswarm_server.calibration.stage import Batch, Stage
+from blockswarm_server.engine import device as devices
+from blockswarm_server.engine.architecture import Architecture, experts_name, linears
+from blockswarm_server.kernels.quantize import INT4_GROUP
+
+log = logging.getLogger(__name__)
+
+METHOD = 1  # raise it when the same inputs would give other weights
+BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
+LOGIT_ROWS = 256
+CPU = torch.device("cpu")
+
+
+@torch.no_grad()
+def calibrate(
+    settings: CalibrationSettings, place: Callable[[str], Path], report: Callable[[Progress], None] = lambda _: None
+) -> Calibrated:
+    """`place` gives the output folder for a digest of the inputs."""
+    device = torch.device(settings.device)
+    architecture = _open(settings, device)
+    scheme, samples = _scheme(settings, architecture), _draw(settings, architecture)
+    inputs = _inputs(architecture, scheme, samples)
+    digest = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+    output = Output(place(digest).absolute(), architecture, scheme, inputs)
+    with output.claimed():
+        if output.finished:
+            log.info("These inputs are already calibrated")
+        else:
+            budget = devices.memory_bytes(CPU) // 4 if settings.memory_bytes is None else settings.memory_bytes
+            with closing(Intermediates(budget, device)) as cache:
+                run = _Run(architecture, scheme, output, cache, device)
+                output.finish(run.through(samples, settings.workers, report))
+        return Calibrated(
+            folder=str(output.folder), commit=architecture.checkpoint.commit, perplexity=output.perplexity
+        )
+
+
+def _open(settings: CalibrationSettings, device: torch.device) -> Architecture:
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise SwarmError("there is no CUDA GPU here; for a CPU set servers.device: cpu")
+    devices.claim(device)
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    if getattr(checkpoint.config, "quantization_config", None):
+        raise SwarmError(f"{checkpoint.name} is already quantized; calibrate the model that it was made from")
+    return Architecture(checkpoint, getattr(torch, devices.choose_dtype(settings.dtype, checkpoint.config, device)))
+
+
+def _scheme(settings: CalibrationSettings, architecture: Architecture) -> Scheme:
+    if settings.format == "int8":
+        return Scheme("int8", None, architecture.dtype)
+    widths = [width for layer in architecture.layers for _, width in linears(layer).values()]
+    for layer in architecture.layers:
+        widths += layer.get_submodule(name).down_proj.shape[1:] if (name := experts_name(layer)) else []
+    if odd := [width for width in widths if width % 16]:
+        raise SwarmError(f"int4 needs matrices whose width 16 divides, and this model has one of {odd[0]}; use int8")
+    return Scheme("int4", math.gcd(INT4_GROUP, *widths), architecture.dtype)
+
+
+def _draw(settings: CalibrationSettings, architecture: Architecture) -> Samples:
+    checkpoint = architecture.checkpoint
+    if not checkpoint.descriptions().keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
+        raise SwarmError(f"{checkpoint.name} has no tokenizer, so the data cannot be read")
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    samples = draw_samples(settings, tokenizer, min(settings.sequence_length, architecture.max_context))
+    count, tokens = len(samples.calibration), sum(map(len, samples.calibration))
+    log.info("Drew %d samples of %d tokens in all, and %d more to hold out", count, tokens, len(samples.held_out))
+    if count < settings.samples:
+        log.warning("Warning: %s has too little text for %d samples", settings.dataset, settings.samples)
+    return samples
+
+
+def _inputs(architecture: Architecture, scheme: Scheme, samples: Samples) -> dict[str, Any]:
+    """All that the result depends on. Data counts by the tokens that were drawn from it, not by its name."""
+    checkpoint, tokens, files = architecture.checkpoint, hashlib.sha256(), hashlib.sha256()
+    for sample in (*samples.calibration, *samples.held_out):
+        tokens.update(len(sample).to_bytes(4) + sample.numpy().tobytes())
+    for path in checkpoint.descriptions().values():
+        files.update(path.read_bytes())
+    for path in sorted(checkpoint.folder.glob("*.safetensors")) if checkpoint.is_local else []:
+        with path.open("rb") as file:  # a folder's commit reads too little of it to rule out a stale result
+            files.update(hashlib.file_digest(file, "sha256").digest())
+    return {
+        "method": METHOD,
+        "model": checkpoint.name,
+        "commit": checkpoint.commit,
+        "files": files.hexdigest(),
+        "dtype": str(scheme.dtype).removeprefix("torch."),
+        "format": scheme.format,
+        "samples": len(samples.calibration),
+        "tokens": tokens.hexdigest(),
+    }
+
+
+class _Stream:
+    """Some samples on their way through the model, packed end to end in batches."""
+
+    def __init__(self, samples: Sequence[Tensor], cache: Intermediates, batch_tokens: int) -> None:
+        self.batches: list[list[Tensor]] = []
+        for sample in samples:
+            if not self.batches or sum(map(len, self.batches[-1])) + len(sample) > batch_tokens:
+                self.batches.append([])
+            self.batches[-1].append(sample)
+        self._cache, self._keys = cache, [object() for _ in self.batches]
+
+    def __iter__(self) -> Iterator[Batch]:
+        for batch, hidden in zip(self.batches, self._cache.fetch(self._keys), strict=True):
+            yield [len(sample) for sample in batch], hidden
+
+    def embed(self, embeddings: Embeddings, workers: int) -> None:
+        def look_up(batch: list[Tensor]) -> Tensor:
+            positions = torch.cat([torch.arange(len(sample)) for sample in batch])
+            return embeddings(embeddings.tokens(torch.cat(batch)), positions)
+
+        for key, hidden in zip(self._keys, ahead(look_up, self.batches, workers), strict=True):
+            self._cache.put(key, hidden)
+
+    def advance(self, stage: Stage) -> None:
+        for key, batch in zip(self._keys, self, strict=True):
+            self._cache.put(key, stage.run(*batch))
+
+
+class _Run:
+    def __init__(
+        self, architecture: Architecture, scheme: Scheme, output: Output, cache: Intermediates, device: torch.device
+    ) -> None:
+        self._architecture, self._scheme, self._output = architecture, scheme, output
+        self._cache, self._device = cache, device
+
+    def through(self, samples: Samples, workers: int, report: Callable[[Progress], None]) -> tuple[float, float] | None:
+        """Returns the held-out samples' perplexity before and after."""
+        model = self._architecture
+        streams = calibration, before, after = [
+            _Stream(some, self._cache, BATCH_TOKENS[self._device.type])
+            for some in (samples.calibration, samples.held_out, samples.held_out)
+        ]
+        report(Progress(0, model.blocks))
+        self._embed(streams, workers)
+        for index in range(model.blocks):
+            kept = self._output.has_block(index)
+            self._pass_block(index, calibration, before, after)
+            log.info("Block %d of %d %s", index + 1, model.blocks, "kept from an earlier run" if kept else "quantized")
+            report(Progress(index + 1, model.blocks))
+        if not samples.held_out:
+            return None
+        stock = model.checkpoint, model.skeleton, self._device
+        head = torch.nn.Sequential(load_final_norm(*stock), Head(*stock))
+        return _perplexity(before, head), _perplexity(after, head)
+
+    def _embed(self, streams: Sequence[_Stream], workers: int) -> None:
+        embeddings = Embeddings(self._architecture.checkpoint, self._architecture.skeleton, CPU)
+        for stream in streams:
+            stream.embed(embeddings, workers)
+        if self._cache.spilled_bytes:
+            log.info("Keeping %.0f MB of activations on disk", self._cache.spilled_bytes / 1e6)
+
+    def _pass_block(self, index: int, calibration: _Stream, before: _Stream, after: _Stream) -> None:
+        stage = Stage(self._architecture, index, self._device)
+        before.advance(stage)
+        if self._output.has_block(index):
+            matrices = dict(self._output.read_block(index, stage.names, self._device))
+        else:
+            matrices = {}
+            for targets in stage.rounds(devices.memory_bytes(self._device) // 4):
+                matrices |= stage.quantize(targets, calibration, self._scheme)
+            self._output.write_block(index, matrices, stage.unquantized)
+        stage.replace(matrices)
+        after.advance(stage)
+        if index + 1 < self._architecture.blocks:
+            calibration.advance(stage)
+
+
+def _perplexity(stream: _Stream, head: torch.nn.Module) -> float:
+    loss, count = 0.0, 0
+    for batch, (lengths, hidden) in zip(stream.batches, stream, strict=True):
+        inputs = torch.cat([sample[:-1] for sample in hidden.split(lengths)])
+        labels = torch.cat([sample[1:] for sample in batch]).to(hidden.device, torch.int64)
+        for rows, wanted in zip(inputs.split(LOGIT_ROWS), labels.split(LOGIT_ROWS), strict=True):
+            loss += float(F.cross_entropy(head(rows).float(), wanted, reduction="sum"))
+        count += len(labels)
+    if not math.isfinite(loss):
+        raise SwarmError("the model's outputs overflow on this data; set dtype to bfloat16 or float32")
+    return math.exp(loss / count)

@@ -1,0 +1,37 @@
+"""Answers the operator's question of how far a calibration is."""
+
+import socket
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import msgspec
+
+from blockswarm_operator.control import Progress
+
+
+class Probe(ThreadingHTTPServer):
+    """Serves until the process ends."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        self.progress = Progress()
+        Thread(target=self.serve_forever, name="probe", daemon=True).start()
+
+    def report(self, progress: Progress) -> None:
+        self.progress = progress
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Probe
+    timeout = 5
+
+    def do_GET(self) -> None:
+        body = msgspec.json.encode(self.server.progress)
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        """The log's last line must stay the cause of a failure."""

@@ -49,6 +49,8 @@ COPY --from=build /wheels /opt/install/
 RUN pip install --no-deps /opt/install/*.whl
 # Where GKE mounts the GPU driver.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# Blocks come and go in a running server, which would otherwise fragment the GPU's memory.
+ENV PYTORCH_ALLOC_CONF=expandable_segments:True
 USER 10001
 # An init process passes SIGTERM on even before Python handles it, and reaps hivemind's children.
 ENTRYPOINT ["catatonit", "--", "blockswarm"]

@@ -39,6 +39,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_blocks: int | None = None
     cache_tokens: int | None = None
     memory_share: float = 1.0  # of the device's memory, for servers that share one with no cgroup between them
+    turns_file: str | None = None  # servers that name one file share their cores, and compute one at a time
     tuned: bool = True  # False serves on the plain reference path, which compiles nothing
 
 
@@ -55,6 +56,7 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
     token_file: str
     host: str = "127.0.0.1"  # of the clients' port
     port: int = 8000
+    tls_folder: str | None = None  # with tls.crt and tls.key, for that port
     prefix_cache: bool = True
     speculation: bool = True
 
@@ -110,6 +112,12 @@ class Load(Struct, frozen=True, kw_only=True):
     tokens_per_second: float = 0.0  # tokens that left the model's last block here, over the last seconds
 
 
+class Download(Struct, frozen=True):
+    file: str
+    done: int  # bytes
+    size: int
+
+
 class Report(Struct, frozen=True, kw_only=True):
     name: str
     incarnation: str  # random for each process
@@ -122,6 +130,7 @@ class Report(Struct, frozen=True, kw_only=True):
     assigned: Span = NO_BLOCKS  # the last assignment that the server has seen
     held: Span = NO_BLOCKS  # in memory, and callable
     serving: Span = NO_BLOCKS  # warm and open to new routes; inside both `held` and `assigned`
+    download: Download | None = None  # the shard that is on its way
     adapters: dict[str, str] = {}  # name to digest, for those that are resident
     adapter_errors: dict[str, str] = {}  # name to why it is not
     load: Load = Load()

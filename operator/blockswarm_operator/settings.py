@@ -15,7 +15,7 @@ from blockswarm_operator.spec import Spec
 _SAMPLING = {"dataset", "subset", "split", "column", "samples", "sequence_length", "seed"}
 
 
-def engine_settings(spec: Spec, pool: str, memory_share: float = 1.0) -> EngineSettings:
+def engine_settings(spec: Spec, pool: str) -> EngineSettings:
     servers = spec.pools[pool]
     return EngineSettings(
         model=spec.model.name,
@@ -26,19 +26,16 @@ def engine_settings(spec: Spec, pool: str, memory_share: float = 1.0) -> EngineS
         device=servers.device,
         max_blocks=servers.max_blocks,
         cache_tokens=servers.cache_tokens,
-        memory_share=memory_share,
         tuned=spec.engine.tuned,
     )
 
 
-def server_settings(
-    spec: Spec, pool: str, *, mesh: MeshSettings, assignment_file: str, memory_share: float = 1.0
-) -> ServerSettings:
-    return ServerSettings(mesh=mesh, engine=engine_settings(spec, pool, memory_share), assignment_file=assignment_file)
+def server_settings(spec: Spec, pool: str, *, mesh: MeshSettings, assignment_file: str) -> ServerSettings:
+    return ServerSettings(mesh=mesh, engine=engine_settings(spec, pool), assignment_file=assignment_file)
 
 
 def gateway_settings(
-    name: str, spec: Spec, *, mesh: MeshSettings, token_file: str, host: str, port: int
+    name: str, spec: Spec, *, mesh: MeshSettings, token_file: str, host: str, port: int, tls_folder: str | None = None
 ) -> GatewaySettings:
     return GatewaySettings(
         mesh=mesh,
@@ -47,6 +44,7 @@ def gateway_settings(
         token_file=token_file,
         host=host,
         port=port,
+        tls_folder=tls_folder,
         prefix_cache=spec.engine.prefix_cache,
         speculation=spec.engine.speculation,
     )

@@ -20,6 +20,7 @@ from blockswarm_server.engine.builder import Builder
 from blockswarm_server.engine.holdings import Holdings
 from blockswarm_server.engine.memory import WORKING_SHARE, Footprint
 from blockswarm_server.engine.scheduler import Outcome
+from blockswarm_server.engine.turns import Turns
 from blockswarm_server.engine.weights import served_format
 from blockswarm_server.engine.worker import Worker
 
@@ -51,7 +52,8 @@ class Loader:
         self._pages = -(-cache_tokens // PAGE_TOKENS)
         self.builder = Builder(model, format, device, settings.tuned)
         self._holdings = Holdings(model, device)
-        self.worker = Worker(self._holdings, self.model, self._pages, int(self._memory * WORKING_SHARE / 2), on_done)
+        spare = int(self._memory * WORKING_SHARE / 2)
+        self.worker = Worker(self._holdings, self.model, self._pages, spare, Turns(settings.turns_file), on_done)
         self.room = self._room([])
         self.warm = NO_BLOCKS  # loaded, and ready for requests
         self.adapters: dict[str, str] = {}  # name to digest

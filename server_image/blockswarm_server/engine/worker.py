@@ -25,12 +25,14 @@ from blockswarm_server.engine.runner import Runner
 from blockswarm_server.engine.scheduler import Batch, Outcome, Scheduler, Session
 from blockswarm_server.engine.speed import Meter
 from blockswarm_server.engine.training import Trainer
+from blockswarm_server.engine.turns import POLL_SECONDS, Turns
 from blockswarm_server.engine.validation import validate
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 BATCH_ROWS = {"cpu": (512, 256), "cuda": (4096, 1024)}  # the most in a batch; the most of long steps beside short ones
+IDLE_SECONDS, BLOCKED_SECONDS = 1.0, 0.05  # between turns with no calls, and with calls that wait for pages
 STALL_SECONDS = 30.0  # past what the slowest batch should take
 
 
@@ -41,6 +43,7 @@ class Worker:
         model: ModelInfo,
         pages: int,
         spare_bytes: int,
+        turns: Turns,
         on_done: Callable[[list[Outcome]], None],
     ) -> None:
         """`spare_bytes` bounds what callers leave here: training's tapes, and likewise their own adapters."""
@@ -48,6 +51,7 @@ class Worker:
         self.scheduler = Scheduler(Pages(pages), *BATCH_ROWS[holdings.device.type], holdings.architecture.rope_offset)
         self._runner, self._trainer = Runner(holdings), Trainer(holdings, spare_bytes)
         self.meter: Meter | None = None
+        self._turns = turns
         self._served: set[str] = set()  # digests of the adapters that the assignment names
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._queued = 0
@@ -136,24 +140,27 @@ class Worker:
     def _loop(self) -> None:
         devices.claim(self.holdings.device)
         torch.set_grad_enabled(False)
-        busy = False
+        wait = IDLE_SECONDS
         try:
             while True:
                 with suppress(Empty):
-                    action = self._inbox.get(not busy, timeout=0.05 if self._queued else 1.0)
+                    action = self._inbox.get(timeout=wait)
                     while action:
                         action()
                         action = self._inbox.get_nowait()
                     return
-                self._due = time.monotonic() + self._patience
-                busy = self._turn()
-                self._due = math.inf
+                wait = POLL_SECONDS
+                if self._turns.take():
+                    self._due = time.monotonic() + self._patience
+                    wait = self._turn()
+                    self._due = math.inf
+                    self._turns.give_back()
         except Exception:
             log.exception("the compute thread has failed")
             self._due = 0.0
 
-    def _turn(self) -> bool:
-        """One batch of steps, then one block of a training pass. Says whether there may be more to do."""
+    def _turn(self) -> float:
+        """One batch of steps, then one block of a training pass. Returns how long the next turn can wait."""
         scheduler, now = self.scheduler, time.monotonic()
         batch = scheduler.next_batch(now)
         for call in batch.passes:
@@ -171,7 +178,9 @@ class Worker:
             self.meter.refresh()
         self._flush()
         self._queued = scheduler.queued + len(self._trainer.passes)
-        return bool(self._trainer.passes or (self._queued and (batch.steps or batch.passes)))
+        if not self._queued:
+            return IDLE_SECONDS
+        return 0 if self._trainer.passes or batch.steps or batch.passes else BLOCKED_SECONDS
 
     def _step(self, batch: Batch, started: float) -> None:
         try:

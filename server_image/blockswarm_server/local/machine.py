@@ -139,9 +139,11 @@ class Machine:
                 pod.pool,
                 mesh=msgspec.structs.replace(self.gateway_mesh, port=port, probe_port=server.probe_port),
                 assignment_file=str(self.folder / _assignment_file(pod)),
-                memory_share=float(slot.share),
             )
-            return _environment(pod.name, settings, slot.gpu)
+            shares_cores = slot.gpu is None and "OMP_NUM_THREADS" not in os.environ  # else the user has divided them
+            turns_file = str(self.folder / "turns") if shares_cores else None
+            engine = msgspec.structs.replace(settings.engine, memory_share=float(slot.share), turns_file=turns_file)
+            return _environment(pod.name, msgspec.structs.replace(settings, engine=engine), slot.gpu)
 
         server.process = Process("server", self.folder / f"{pod.name}.log", environment, self._warden)
 

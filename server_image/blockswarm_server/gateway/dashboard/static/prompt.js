@@ -1,0 +1,108 @@
+// The box that sends a prompt and streams its answer. Stopping closes the connection, which frees the servers' cache.
+
+import { $, setChildren, setText } from "./dom.js";
+import { Refusal, chunks, request } from "./gateway.js";
+import { count, number } from "./words.js";
+
+const PATIENCE_SECONDS = 30; // for missing blocks, for cache, or for any one step
+
+let running = null;
+
+export function enablePrompt() {
+  $("#send").addEventListener("click", () => (running ? running.abort() : send()));
+  $("#try").addEventListener("submit", (event) => event.preventDefault());
+  $("#try").addEventListener("keydown", (event) => {
+    const typing = event.target.matches("textarea, input") && !event.isComposing;
+    if (event.key === "Escape") running?.abort();
+    if (event.key === "Enter" && typing && !event.shiftKey) {
+      event.preventDefault();
+      if (!running) send();
+    }
+  });
+}
+
+/** The chosen adapter stays chosen while it is not served, so that no answer comes from other weights unasked. */
+export function offerAdapters({ swarm, adapters }) {
+  const menu = $("#adapter");
+  const chosen = menu.selectedIndex > 0 ? menu.value : null;
+  const names = [...new Set([...adapters, chosen ?? []].flat())];
+  const choices = [["none", swarm], ...names.map((name) => [name, name])];
+  setChildren(menu, choices, ([label, model]) => new Option(label, model, false, model === chosen));
+}
+
+async function send() {
+  if (!$("#try").reportValidity()) return;
+  running = new AbortController();
+  $("#answer").replaceChildren();
+  show("Stop", "Waiting for the first token…");
+  try {
+    show("Send", await generate(running.signal));
+  } catch (error) {
+    if (running.signal.aborted) show("Send", "Stopped.");
+    else show("Send", error instanceof Refusal ? error.message : `The gateway was lost: ${error.message}`, "bad");
+  } finally {
+    running = null;
+  }
+}
+
+/** Returns a line about how it went. */
+async function generate(signal) {
+  const [path, body] = await completion(signal);
+  const began = performance.now();
+  let first, reason, usage;
+  for await (const chunk of chunks(await request(path, signal, body))) {
+    const [choice] = chunk.choices;
+    const text = choice?.text ?? choice?.delta.content;
+    if (text) {
+      first ??= performance.now();
+      show("Stop", "Generating… Esc stops.");
+      append(text);
+    }
+    reason = choice?.finish_reason ?? reason;
+    usage = chunk.usage ?? usage;
+  }
+  const seconds = (performance.now() - first) / 1000;
+  const cached = usage.prompt_tokens_details.cached_tokens;
+  const facts = [
+    count(usage.completion_tokens, "token") + (reason === "length" ? ", the limit" : ""),
+    first && `first after ${number(first - began)} ms`,
+    usage.completion_tokens > 1 && seconds && `${((usage.completion_tokens - 1) / seconds).toFixed(1)} tokens/s`,
+    cached && `${number(cached)} of ${count(usage.prompt_tokens, "prompt token")} cached`,
+  ];
+  return facts.filter(Boolean).join(" · ");
+}
+
+/** A chat if the model has a template for one. */
+async function completion(signal) {
+  const text = $("#prompt").value;
+  const options = {
+    model: $("#adapter").value,
+    max_tokens: $("#length").valueAsNumber,
+    temperature: $("#temperature").valueAsNumber,
+    timeout: PATIENCE_SECONDS,
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+  if ($("#raw").checked || !(await hasChatTemplate(signal))) return ["completions", { ...options, prompt: text }];
+  return ["chat/completions", { ...options, messages: [{ role: "user", content: text }] }];
+}
+
+async function hasChatTemplate(signal) {
+  const event = await (await request("describe", signal, { timeout: PATIENCE_SECONDS })).json();
+  if (event.code) throw new Refusal(event);
+  return event.has_chat_template;
+}
+
+/** Follows the text, unless the reader has scrolled back. */
+function append(text) {
+  const answer = $("#answer");
+  const following = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 8;
+  answer.append(text);
+  if (following) answer.scrollTop = answer.scrollHeight;
+}
+
+function show(action, outcome, tone = "") {
+  setText($("#send"), action);
+  setText($("#outcome"), outcome);
+  $("#outcome").className = tone;
+}

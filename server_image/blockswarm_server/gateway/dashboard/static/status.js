@@ -1,0 +1,104 @@
+// What a status from /v1/swarm means. These are pure functions; a span is [start, end], without its end.
+
+import { count, range, some } from "./words.js";
+
+export const size = ([start, end]) => end - start;
+
+export const held = (server) => [server.start, server.end];
+
+/** A server that comes back under its name is another server. */
+export const identity = (server) => `${server.name} ${server.pid}`;
+
+export const total = (items, of) => items.reduce((sum, item) => sum + of(item), 0);
+
+export const cacheUse = ({ load }) => (load.cache_tokens ? 1 - load.free_tokens / load.cache_tokens : 0);
+
+/** The server's own state, or "failed", or "waiting" while it has no blocks to load. */
+export function stateOf(server) {
+  if (server.problem) return "failed";
+  return server.state === "loading" && !size(server.assigned) ? "waiting" : server.state;
+}
+
+/** Null if all blocks are equally slow. */
+export const bottleneck = (status) =>
+  status.bottleneck && size(status.bottleneck) < status.blocks ? status.bottleneck : null;
+
+/** The model as runs of blocks with the same number of holders. */
+export function copies(status) {
+  const runs = [];
+  for (let block = 0; block < status.blocks; block++) {
+    const has = (span) => overlap(span, [block, block + 1]);
+    const holders = status.missing.some(has) ? 0 : status.servers.map(held).filter(has).length;
+    if (runs.at(-1)?.holders === holders) runs.at(-1).span[1]++;
+    else runs.push({ span: [block, block + 1], holders });
+  }
+  return runs;
+}
+
+/** What needs attention, as [tone, text]. Servers with the same trouble share a line. */
+export function notices({ servers, missing }) {
+  const shared = (tone, troubles) => {
+    const names = new Map();
+    for (const server of servers) {
+      for (const text of troubles(server)) names.set(text, [...(names.get(text) ?? []), server.name]);
+    }
+    return [...names].map(([text, affected]) => [tone, `${some(affected)}: ${text}`]);
+  };
+  return [
+    ...(servers.length ? [] : [["bad", "No server has joined. On Kubernetes, kubectl describe modelswarm says why."]]),
+    ...missing.map((span) => ["bad", `Blocks ${range(span)} are missing: ${whyMissing(span, servers)}.`]),
+    ...shared("bad", ({ problem }) => (problem ? [`${problem.reason}: ${problem.message}`] : [])),
+    ...shared("bad", (server) =>
+      Object.entries(server.adapter_errors).map(([name, cause]) => `cannot load the adapter ${name}: ${cause}`),
+    ),
+    ...shared("warn", ({ plain_reason: reason }) => (reason ? [`on the slower, plain path: ${reason}`] : [])),
+  ];
+}
+
+/** What happened between two statuses, as [tone, text], oldest first. */
+export function changes(before, after) {
+  if (!before) return [["quiet", `Connected: ${count(after.servers.length, "server")}`]];
+  const earlier = new Map(before.servers.map((server) => [identity(server), server]));
+  const present = new Set(after.servers.map(identity));
+  const events = [
+    ...before.servers.filter((server) => !present.has(identity(server))).map(departure),
+    ...after.servers.flatMap((server) => [...progress(earlier.get(identity(server)), server)]),
+    ...without(after.adapters, before.adapters).map((name) => ["good", `Adapter ${name} was added`]),
+    ...without(before.adapters, after.adapters).map((name) => ["quiet", `Adapter ${name} was removed`]),
+  ];
+  if (after.ready !== before.ready) {
+    events.push(after.ready ? ["good", "Every block is served"] : ["bad", "Some blocks have no server"]);
+  }
+  return events;
+}
+
+function departure(server) {
+  if (server.state === "draining" || !size(held(server))) return ["quiet", `${server.name} left`];
+  return ["bad", `${server.name} left with blocks ${range(held(server))}`];
+}
+
+function* progress(was, server) {
+  const { name, assigned, problem, state } = server;
+  const from = was?.assigned ?? [0, 0];
+  const moved = range(from) !== range(assigned);
+  if (!was) yield ["quiet", `${name} joined`];
+  if (moved && size(from) && size(assigned)) {
+    yield ["busy", `${name} is moving from ${range(from)} to ${range(assigned)}`];
+  } else if (moved && size(from)) yield ["busy", `${name} is giving up ${range(from)}`];
+  else if (moved && size(assigned)) yield ["busy", `${name} is loading ${range(assigned)}`];
+  if (problem && problem.reason !== was?.problem?.reason) yield ["bad", `${name} failed: ${problem.reason}`];
+  if (was?.problem && !problem) yield ["good", `${name} recovered`];
+  if (state === "serving" && (moved || was?.state !== state)) yield ["good", `${name} serves ${range(held(server))}`];
+  if (state === "draining" && was?.state !== state) yield ["busy", `${name} is draining`];
+}
+
+function whyMissing(span, servers) {
+  const causes = servers
+    .filter((server) => overlap(server.assigned, span))
+    .map((server) => `${server.name} ${server.problem ? "has failed" : `is loading ${range(server.assigned)}`}`);
+  return some(causes) || "no server is assigned to them; one was lost, or the servers have too little room";
+}
+
+const overlap = (one, other) => Math.max(one[0], other[0]) < Math.min(one[1], other[1]);
+
+const without = (names, others) => names.filter((name) => !others.includes(name));

@@ -11,7 +11,7 @@ from blockswarm.errors import SwarmError
 from blockswarm.relayed import RELAY_PATH
 from blockswarm_operator.control import GatewaySettings, Report
 from blockswarm_operator.placement.throughput import bottleneck, throughput
-from blockswarm_server.gateway import api
+from blockswarm_server.gateway import api, dashboard
 from blockswarm_server.gateway.errors import answer_errors
 from blockswarm_server.gateway.fleet import Fleet
 from blockswarm_server.gateway.relay import Relay
@@ -34,6 +34,7 @@ def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Appl
     app.add_routes([probe("/healthz"), probe("/readyz", unready), metrics(fleet.metrics.registry)])
     app.add_routes([web.get("/v1/swarm", swarm), web.get(RELAY_PATH, relay.serve)])
     app.add_routes(api.routes(fleet, settings))
+    app.add_routes(dashboard.routes())
     return app
 
 

@@ -1,7 +1,7 @@
 """The modules that replace a stock layer's linears and experts, whatever format their weights are in."""
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -60,14 +60,16 @@ class Products:
 
     def reset(self, adapt: Adapt | None) -> None:
         self._adapt = adapt
-        self._outputs: dict[Projection, Tensor] = {}
+        self._outputs: dict[Projection, tuple[Tensor, ...]] = {}
 
     def part(self, projection: Projection, part: int, x: Tensor) -> Tensor:
         if projection not in self._outputs:
             out = projection(x)
-            self._outputs[projection] = out + self._adapt(projection, x[0]) if self._adapt else out
-        out, bounds = self._outputs[projection], projection.bounds
-        return out if len(bounds) == 2 else out[..., bounds[part] : bounds[part + 1]]
+            if self._adapt:
+                out = out + self._adapt(projection, x[0])
+            sizes = [end - start for start, end in pairwise(projection.bounds)]
+            self._outputs[projection] = out.split(sizes, dim=-1) if len(sizes) > 1 else (out,)
+        return self._outputs[projection][part]
 
 
 class Part(nn.Module):

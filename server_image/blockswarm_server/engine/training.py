@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import STEP_TOKENS, Backward, Forward, Result, Work
+from blockswarm.protocol import Backward, Forward, Result, Work
 from blockswarm_server.calls import Call
 from blockswarm_server.engine.block import Block
 from blockswarm_server.engine.holdings import Holdings
@@ -27,6 +27,7 @@ from blockswarm_server.engine.rows import Rows
 Pass = Generator[None, None, Work | Result]
 Stage = Callable[[Tensor], list[Tensor]]
 
+HEAD_ROWS = 512  # whose logits exist at once
 GRAPH_WIDTHS = 4  # a block's graph keeps about this many tensors as wide as each of its projections' outputs
 
 
@@ -71,18 +72,19 @@ class Trainer:
         hidden, tape = holdings.enter([forward.inputs], rows.positions), _Tape(forward.inputs.is_tokens)
         blocks = [holdings.blocks[index] for index in call.hops[0].span.blocks]
         stages = [self._block_stage(block, rows, call, forward, tape) for block in blocks]
+        model = holdings.architecture
         widths = [sum(projection.bounds[-1] for projection in block.projections) * GRAPH_WIDTHS for block in blocks]
+        sizes = [(width * len(hidden) + 2 * model.heads * rows.kept_scores) * hidden.itemsize for width in widths]
         if is_last:
             stages.append(partial(self._finish, forward))
-            widths.append(3 * holdings.architecture.vocab_size if forward.targets else 0)
+            sizes.append(6 * model.vocab_size * min(forward.targets.rows, HEAD_ROWS) if forward.targets else 0)
         if forward.tape is not None:
             tape.size = hidden.nbytes * len(stages)
             if self._tapes and self._used() + tape.size > self._budget:
                 raise SwarmError("too many forward passes wait for their backward pass on a server", "overloaded")
             self._tapes[call.session, forward.tape] = tape
 
-        for stage, width in zip(stages, widths, strict=True):
-            size = width * len(hidden) * hidden.itemsize
+        for stage, size in zip(stages, sizes, strict=True):
             keeps = forward.tape is not None and self._used() + size < self._budget * 3 // 4
             hidden = hidden.detach().requires_grad_(keeps)
             with torch.set_grad_enabled(keeps):
@@ -169,7 +171,7 @@ class Trainer:
         outputs = [final if forward.hidden == "final" else hidden]
         if forward.targets:
             targets = forward.targets.tensor().to(hidden.device, torch.int64)
-            pieces = list(zip(final.split(2 * STEP_TOKENS), targets.split(2 * STEP_TOKENS), strict=True))
+            pieces = list(zip(final.split(HEAD_ROWS), targets.split(HEAD_ROWS), strict=True))
             # Logits are large: of several pieces none is kept.
             scores = [
                 score(*piece) if len(pieces) == 1 else checkpoint(score, *piece, use_reentrant=False)

@@ -1,7 +1,6 @@
 """Refuses a call before it joins a batch, where its fault would be everyone's."""
 
 import math
-from collections import Counter
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
@@ -9,7 +8,7 @@ from blockswarm.protocol import MAX_TOP, STEP_TOKENS, Forward, Hidden, ModelInfo
 from blockswarm_server.calls import Call
 
 MAX_PASS_TOKENS = 32768  # in one training pass
-MAX_FAMILY_TOKENS = 8192  # in a row and those that continue it: their attention mask is dense
+MAX_ROW_TOKENS = 8192  # in a training row with its parent, since its attention mask is dense
 
 
 def validate(call: Call, model: ModelInfo) -> None:
@@ -66,14 +65,12 @@ def _forward(forward: Forward, span: Span, route_end: int, model: ModelInfo) -> 
     rows, count = forward.rows, forward.inputs.rows
     if sum(row.length for row in rows) != count:
         raise SwarmError(f"the rows' lengths do not add up to the {count} inputs")
-    families: Counter[int] = Counter()
     for index, row in enumerate(rows):
         if row.parent is not None and (row.parent >= index or rows[row.parent].parent is not None):
             raise SwarmError("a row's parent must be an earlier row that has none")
-        _length(row.length + (0 if row.parent is None else rows[row.parent].length), model)
-        families[index if row.parent is None else row.parent] += row.length
-    if (largest := max(families.values())) > MAX_FAMILY_TOKENS:
-        raise SwarmError(f"a training row of {largest} tokens is past the limit of {MAX_FAMILY_TOKENS}", "too_large")
+        _length(length := row.length + (0 if row.parent is None else rows[row.parent].length), model)
+        if length > MAX_ROW_TOKENS:
+            raise SwarmError(f"a training row of {length} tokens is past the limit of {MAX_ROW_TOKENS}", "too_large")
     if forward.prompts:
         _prompts(forward.prompts, min(row.length for row in rows if row.parent is None), model)
     if forward.picks:

@@ -56,19 +56,39 @@ def attention(
     slopes: Tensor | None,
 ) -> Tensor:
     """Differentiable attention over [tokens, heads, dim]. `distance[q, k]` is how far back a key is; -1 hides it."""
-    visible = (distance >= 0) & (distance < window) if window else distance >= 0
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    if not softcap and slopes is None:
-        out = F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
-        return out[0].transpose(0, 1)
+    if softcap or slopes is not None:
+        exact = query.float(), key.float(), value.float()
+        return explicit_attention(*exact, distance, scale, window, softcap, slopes).to(query.dtype)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    scores = query.float() @ key.float().mT * scale
+    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value, _visible(distance, window), scale=scale)[0].transpose(0, 1)
+
+
+def explicit_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    distance: Tensor,
+    scale: float,
+    window: int,
+    softcap: float,
+    slopes: Tensor | None,
+) -> Tensor:
+    """The same, with the scores written out in the inputs' dtype."""
+    (count, heads, dim), (length, groups, _) = query.shape, key.shape
+    scores = ((query * scale).transpose(0, 1).reshape(groups, -1, dim) @ key.permute(1, 2, 0)).view(
+        heads, count, length
+    )
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if slopes is not None:
         scores = scores - slopes[:, None, None] * distance
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    return (weights.to(value.dtype) @ value)[0].transpose(0, 1)
+    weights = (scores + torch.where(_visible(distance, window), 0, -torch.inf).to(scores.dtype)).softmax(-1)
+    return (weights.view(groups, -1, length) @ value.transpose(0, 1)).view(heads, count, dim).transpose(0, 1)
+
+
+def _visible(distance: Tensor, window: int) -> Tensor:
+    return (distance >= 0) & (distance < window) if window else distance >= 0
 
 
 def attend(

@@ -119,7 +119,7 @@ class Multiplier:
     @property
     def tile(self) -> tuple[int, int]:
         """The rows and vectors of the largest tile of sums that leaves registers for the operands."""
-        return (12, 2) if self.cpu.has("avx512f") else (6, 1)
+        return (12, 2) if self.cpu.has("avx512f") else (5, 1)
 
     def operand(self, source: Pointer, lanes: int | None = None) -> Value:
         return source.view(torch.int32).load(count=lanes) if self.depth == 2 else source.floats(count=lanes)

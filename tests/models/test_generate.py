@@ -128,3 +128,18 @@ def test_only_the_served_weights_load(tiny_llama, swarm, tmp_path):
         load(tiny_llama, initial_peers=[])
     with pytest.raises(SwarmError, match="nobody"):
         load(tiny_llama, active_adapter="nobody").generate(**ONE, max_new_tokens=1)
+
+
+def test_generation_keeps_torch_to_one_thread_and_gives_the_others_back(model):
+    seen, before = [], torch.get_num_threads()
+
+    def note(ids, scores):
+        seen.append(torch.get_num_threads())
+        return torch.tensor([False])
+
+    torch.set_num_threads(2)
+    try:
+        model.generate(**ONE, max_new_tokens=1, stopping_criteria=StoppingCriteriaList([note]))
+        assert [*seen, torch.get_num_threads()] == [1, 2]
+    finally:
+        torch.set_num_threads(before)

@@ -15,6 +15,7 @@ from blockswarm.models.base import DistributedModel
 from blockswarm.models.batch import Batch
 from blockswarm.models.cache import RemoteCache
 from blockswarm.models.inference import InferenceSession
+from blockswarm.models.threads import generation_threads
 
 
 class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
@@ -61,8 +62,19 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
             raise SwarmError("cache_implementation cannot be chosen: the cache is the servers'")
         if "cache" not in options:
             session = session or InferenceSession.default(self.layers)
-        if session is None:
-            return super().generate(inputs, generation_config, *args, **options)
+        with generation_threads(inputs, options):
+            if session is None:
+                return super().generate(inputs, generation_config, *args, **options)
+            return self._resume(session, inputs, generation_config, args, options)
+
+    def _resume(
+        self,
+        session: InferenceSession,
+        inputs: Tensor | None,
+        generation_config: GenerationConfig | None,
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Any:
         self._check_cache(session.cache)
         config = self._prepare_generation_config(generation_config, **options)[0]
         self._prepare_special_tokens(config, device="cpu")

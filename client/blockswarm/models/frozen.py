@@ -16,11 +16,12 @@ Loader = Callable[[Checkpoint, Any, torch.device], nn.Module]
 
 def served_checkpoint(name: str, info: ModelInfo) -> Checkpoint:
     """The checkpoint that the swarm serves, which `name` must stand for. A copy of a served folder will do."""
-    if not Path(name).is_dir() and name.lower() != info.name.lower():
-        raise SwarmError(f"this swarm serves {info.name}, not {name}", "not_found")
-    checkpoint = Checkpoint(name, info.commit)
-    if checkpoint.commit != info.commit:
-        raise SwarmError(f"this swarm serves {info.name}, and {name} holds other weights", "not_found")
+    served, commit = info.calibrated_from or (info.name, info.commit)  # calibration leaves the ends as they were
+    if not Path(name).is_dir() and name.lower() != served.lower():
+        raise SwarmError(f"this swarm serves {served}, not {name}", "not_found")
+    checkpoint = Checkpoint(name, commit)
+    if checkpoint.commit not in (commit, info.commit):
+        raise SwarmError(f"this swarm serves {served}, and {name} holds other weights", "not_found")
     return checkpoint
 
 

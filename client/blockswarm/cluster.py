@@ -22,6 +22,7 @@ from blockswarm.errors import SwarmError
 
 API_SECONDS = 10.0
 FRESH_SECONDS = 1.0  # callers who lost the same gateway share one look for the next
+CLOSING = aiohttp.ClientWSTimeout(ws_close=1.0)
 PIECE_BYTES = 1 << 16
 DATA = b"\0"  # a frame's first byte names its channel; the other one carries errors
 
@@ -117,11 +118,16 @@ class ClusterAddress:
         path, api = f"pods/{pod.name}/portforward", self._api
         async with self._asking(path) as session:
             socket = await session.ws_connect(
-                f"{api.url}/{path}?ports={pod.port}", protocols=["v4.channel.k8s.io"], max_msg_size=0, **api.options
+                f"{api.url}/{path}?ports={pod.port}",
+                protocols=["v4.channel.k8s.io"],
+                max_msg_size=0,
+                timeout=CLOSING,
+                **api.options,
             )
-            for _ in range(2):  # each channel begins with the port's number
-                await socket.receive(API_SECONDS)
-            yield socket
+            async with socket:
+                for _ in range(2):  # each channel begins with the port's number
+                    await socket.receive(API_SECONDS)
+                yield socket
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         pipe = asyncio.create_task(self._pipe(reader, writer))

@@ -1,7 +1,8 @@
 import pytest
 
 from blockswarm import Swarm
-from tests.api.oracle import Oracle, save_adapter
+from tests.api.oracle import Oracle
+from tests.support.adapters import peft_adapter
 from tests.support.swarm import LocalSwarm
 
 
@@ -12,7 +13,9 @@ def oracle(tiny_llama):
 
 @pytest.fixture(scope="package")
 def adapter_folder(tiny_llama, tmp_path_factory):
-    return save_adapter(tiny_llama, tmp_path_factory.mktemp("adapter"))
+    folder = str(tmp_path_factory.mktemp("adapter"))
+    peft_adapter(tiny_llama, folder, r=4, lora_alpha=32, target_modules=["q_proj", "v_proj", "down_proj"])
+    return folder
 
 
 @pytest.fixture(scope="package")

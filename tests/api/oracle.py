@@ -1,7 +1,7 @@
 """What local transformers and PEFT give."""
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from transformers import AutoTokenizer
 
 from tests.support.models import reference_model
@@ -43,13 +43,6 @@ class Oracle:
     def scores(self, contexts, candidates):
         pairs = zip(contexts, candidates, strict=True)
         return [torch.tensor([sum(self.logprobs(c, text), 0.0) for text in texts]) for c, texts in pairs]
-
-
-def save_adapter(model, folder):
-    torch.manual_seed(1)
-    config = LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
-    get_peft_model(reference_model(model), config).save_pretrained(folder)
-    return str(folder)
 
 
 def assert_scores(found, expected):

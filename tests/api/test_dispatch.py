@@ -1,5 +1,6 @@
 """One call over many routes, while servers and gateways come and go."""
 
+import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -7,7 +8,7 @@ from signal import SIGKILL
 
 import pytest
 
-from blockswarm import Swarm, SwarmError
+from blockswarm import AsyncSwarm, Swarm, SwarmError
 from tests.api.gateway import wait_until_idle
 from tests.api.oracle import assert_scores
 from tests.support.swarm import LocalSwarm
@@ -71,6 +72,17 @@ def test_calls_larger_than_the_cache_go_in_pieces(swarm, running, oracle):
     results = swarm.generate(contexts[:-1], max_new_tokens=4)
     assert [result.tokens for [result] in results] == [oracle.greedy(context, 4) for context in contexts[:-1]]
     wait_until_idle(running)
+
+
+async def test_five_hundred_streams_wait_for_a_cache_that_holds_twenty(running, oracle):
+    prompts = [f"Stream number {number:02} of many" for number in range(10)]
+
+    async def text(prompt):
+        return "".join([piece async for piece in swarm.stream(prompt, max_new_tokens=6)])
+
+    async with AsyncSwarm(running.url, running.token, timeout=300) as swarm:
+        texts = await asyncio.gather(*map(text, prompts * 50))
+    assert texts == [oracle.text(oracle.greedy(prompt, 6)) for prompt in prompts] * 50
 
 
 def test_what_no_cache_holds_is_refused_at_once(running):

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -17,7 +18,7 @@ from pytest import approx
 from blockswarm import AsyncSwarm, Swarm, SwarmError, ledgers
 from tests.api.gateway import post, wait_until_idle
 from tests.api.oracle import Oracle, assert_scores
-from tests.support.swarm import free_port
+from tests.support.swarm import fetch, free_port
 
 CONTEXTS = ["The quick brown fox", "a", "A longer context, of more than two pages, with 世界 in it"]
 MINUTES = {"contexts": ["x"] * 200, "max_new_tokens": 2000, "ignore_eos": True}
@@ -73,6 +74,17 @@ def test_drafts_leave_the_text_as_it_would_have_been(swarm, running, oracle, opt
         job = {"context": "abababab", "received": whole.tokens[:at]}
         body = {"jobs": [job], "options": {**options, "max_new_tokens": at + 1}}
         assert resume(running, body)[0]["id"] == whole.tokens[at]
+
+
+def test_a_repeating_text_takes_fewer_steps_than_tokens(swarm, running, oracle):
+    def steps():
+        metrics = fetch(f"{running.gateways[0].probe_url}/metrics").decode()
+        return float(re.search(r"between_tokens_seconds_count (\S+)", metrics)[1])
+
+    before, [a] = steps(), oracle.ids("a")
+    [[result]] = swarm.generate(["b"], logit_bias={a: 100}, max_new_tokens=200)
+    assert result.text == "a" * 200
+    assert 0 < steps() - before < 100
 
 
 def resume(running, body):

@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec.json import encode
 
 from blockswarm.errors import SwarmError
-from blockswarm.native import MAX_JOBS, Request, Start, Token
+from blockswarm.native import MAX_JOBS, ChatMessage, Request, Start, Token
 from blockswarm_server.gateway.api.bodies import Body, ChatBody, CompletionBody, read_openai
 from blockswarm_server.gateway.api.choices import ChatChoices, Choices, Delta, Echo, Json, TextChoices
 from blockswarm_server.gateway.api.generation import Generation, Prompt, Update
@@ -54,7 +54,8 @@ class OpenAI:
     async def chat(self, request: web.Request) -> web.StreamResponse:
         body = await read_openai(request, ChatBody)
         target = await self._target(body)
-        rows = await target.vocabulary.encode([list(body.messages)])
+        conversation: list[int | ChatMessage] = [*body.messages]
+        rows = await target.vocabulary.encode([conversation])
         limit = body.max_completion_tokens or body.max_tokens
         generation = Generation(target, _prompts(rows, body.n), body, limit, body.top_logprobs)
         return await Answer(body, rows, ChatChoices(target.vocabulary, body.logprobs)).send(request, generation)

@@ -21,6 +21,7 @@ class Access(NamedTuple):
 
 class Address(Protocol):
     name: str  # as the user knows it
+    verifies: bool  # whether a gateway's certificate is what shows that it is the right one
 
     async def locate(self, again: bool = False) -> Access:
         """`again` says that the last answer has stopped working."""
@@ -29,6 +30,8 @@ class Address(Protocol):
 
 
 class FixedAddress:
+    verifies = True
+
     def __init__(self, url: str, token: str) -> None:
         self.name = url
         self._access = Access(url, token)

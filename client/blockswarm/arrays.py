@@ -8,9 +8,9 @@ from __future__ import annotations
 from array import array
 from collections.abc import Sequence
 from math import prod
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +21,7 @@ ITEM_BYTES: dict[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2, "int32"
 
 class Array(Struct, frozen=True, array_like=True, gc=False):
     dtype: DType
-    shape: tuple[int, ...]
+    shape: Annotated[tuple[int, ...], Meta(max_length=8)]  # the product of a million sizes would take minutes
     data: bytes
 
     def __post_init__(self) -> None:

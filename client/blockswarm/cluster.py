@@ -38,6 +38,8 @@ class _Api(NamedTuple):
 
 
 class ClusterAddress:
+    verifies = False  # the API server, whose own certificate is checked, vouches for the pod at the tunnel's end
+
     def __init__(self, namespace: str, swarm: str, token: str) -> None:
         self.name = f"k8s://{namespace}/{swarm}"
         self._namespace, self._swarm, self._token = namespace, swarm, token
@@ -78,7 +80,8 @@ class ClusterAddress:
         except SwarmError as error:
             raise SwarmError(str(error), "lost" if error.code == "not_found" else error.code) from None
         self._listener = self._listener or await asyncio.start_server(self._accept, "127.0.0.1", 0)
-        return Access(f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}", token)
+        scheme = "https" if service["spec"]["ports"][0].get("appProtocol") == "https" else "http"
+        return Access(f"{scheme}://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}", token)
 
     async def _configure(self) -> _Api:
         try:

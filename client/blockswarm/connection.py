@@ -26,8 +26,9 @@ REDIAL_SECONDS = 0.2
 class Connection:
     """Belongs to one event loop. `url` may be a function, which is asked at each dial."""
 
-    def __init__(self, url: str | Callable[[], Awaitable[str]], token: str) -> None:
+    def __init__(self, url: str | Callable[[], Awaitable[str]], token: str, *, verify: bool = True) -> None:
         self._url = url
+        self._verify = verify
         self._token = token.strip()
         self._channel: _Channel | None = None
         self._dialling: asyncio.Task[_Channel | SwarmError] | None = None
@@ -73,7 +74,7 @@ class Connection:
         return self._dialling
 
     async def _dial(self) -> "_Channel | SwarmError":
-        session = aiohttp.ClientSession()
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self._verify))
         try:
             url = self._url if isinstance(self._url, str) else await self._url()
             socket = await _reach(session, url.rstrip("/"), self._token)

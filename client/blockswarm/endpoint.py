@@ -41,7 +41,7 @@ class Endpoint:
     async def open(self, request: RouteRequest, timeout: float) -> Route:
         token = (await self._address.locate()).token
         if token not in self._connections:
-            self._connections[token] = Connection(self._next_url, token)
+            self._connections[token] = Connection(self._next_url, token, verify=self._address.verifies)
         try:
             return await self._connections[token].open(request, timeout)
         except SwarmError as error:
@@ -114,7 +114,7 @@ class Endpoint:
     async def _send(self, method: str, path: str, body: bytes | None, again: bool) -> aiohttp.ClientResponse:
         url, token = await self._address.locate(again)
         self._http = self._http or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout()
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._address.verifies), timeout=aiohttp.ClientTimeout()
         )
         headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         response = await self._http.request(method, url + path, data=body, headers=headers, allow_redirects=False)

@@ -215,6 +215,7 @@ class RouteRequest(Struct, frozen=True):
     prefix: list[int] | None = None  # the first tokens to come, so that servers which hold them are preferred
     length: Count = 0  # the length that is known to be needed, so that too much is refused at once
     bulk: bool = False  # for scoring and training: routes that are open together divide over the replicas by speed
+    age: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # seconds since the session began, so that a replay keeps its turn
 
 
 class Route(Protocol):

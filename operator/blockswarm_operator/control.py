@@ -151,6 +151,7 @@ class CalibrationSettings(Struct, frozen=True, kw_only=True):
     sequence_length: int = 2048
     seed: int = 0
     device: str = "cuda"  # this and what follows are no inputs of the result
+    tuned: bool = True
     workers: int = 2
     memory_bytes: int | None = None  # for activations, which spill to disk past it; by default a quarter of the memory
 

@@ -59,6 +59,7 @@ def calibration_settings(spec: Spec) -> CalibrationSettings:
         dtype=spec.dtype,
         format=spec.quantization.type,
         device=spec.servers.device,
+        tuned=spec.engine.tuned,
         workers=asked.dataloader_workers,
         memory_bytes=None if asked.activation_memory_mb is None else asked.activation_memory_mb * 10**6,
         **asked.model_dump(include=_SAMPLING),

@@ -176,8 +176,14 @@ class Rollout(Section):
 class Gateway(Section):
     replicas: int = Field(default=2, ge=1, le=100)
     """The number of gateway pods. `blockswarm up` runs one."""
+    tls_secret_name: str | None = Field(default=None, min_length=1, max_length=253)
+    """A Secret of the type kubernetes.io/tls. With it, port 8000 speaks HTTPS only. A renewal restarts nothing."""
     template: dict[str, Any] = {}
     """A pod template that is merged over the gateway's pod, whose container is named "gateway"."""
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_secret_name else "http"
 
 
 class Spec(Section):

@@ -124,6 +124,8 @@ class ServerStatus(Part):
     """The block after the last that it is assigned."""
     speed: int | None = None
     """Its capacity in block-tokens a second. Small changes are not written."""
+    progress: str | None = None
+    """While it loads: how much of its span is in memory, and what it is downloading."""
     message: str | None = None
     """What is wrong with it, if anything."""
 

@@ -15,7 +15,7 @@ from blockswarm_operator.settings import weights_version
 from blockswarm_operator.spec import MAIN_POOL
 from blockswarm_operator.status import Condition, ConditionType, ModelStatus, Reason, ServerStatus, Status
 from blockswarm_operator.versions import Version
-from blockswarm_operator.wording import held_message, listed, names, quoted
+from blockswarm_operator.wording import held_message, listed, names, progress, quoted
 
 NOTABLE_CHANGE = 1.3  # a measured figure is written again once it has changed by this factor
 
@@ -94,6 +94,7 @@ def _server_status(server: Server, shown_speed: int | None) -> ServerStatus:
         start=server.span.start,
         end=server.span.end,
         speed=_steady(server.speed, shown_speed) if server.speed else None,
+        progress=progress(server.report) if server.report and state == "loading" else None,
         message=quoted(trouble.message) if trouble else None,
     )
 

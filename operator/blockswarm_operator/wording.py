@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from blockswarm_operator.balancing import Plan
+from blockswarm_operator.control import Report
+from blockswarm_operator.placement.coverage import common
 from blockswarm_operator.servers import Server
 from blockswarm_operator.status import Reason
 from blockswarm_operator.steps import Event
@@ -24,6 +26,17 @@ def listed(items: Iterable[object]) -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - MAX_LISTED} more" if len(texts) > MAX_LISTED else ""
     return ", ".join(texts[:MAX_LISTED]) + more
+
+
+def progress(report: Report) -> str | None:
+    """In coarse steps, since each new text is a write to the API, or a line on a terminal."""
+    parts = []
+    if quarters := 4 * common(report.held, report.assigned).size // max(report.assigned.size, 1):
+        parts.append(f"{25 * quarters}% loaded")
+    if download := report.download:
+        tenths = 10 * download.done // max(download.size, 1)
+        parts.append(f"downloading {quoted(download.file)}, {10 * tenths}% of {download.size / 1e6:,.0f} MB")
+    return "; ".join(parts) or None
 
 
 def names(servers: Iterable[Server]) -> str:

@@ -52,6 +52,18 @@ def test_each_secret_goes_only_where_it_is_needed():
     assert [name in on_gateway for name in ("smol-key", "smol-access", "hub-token")] == [True, True, False]
 
 
+def test_a_certificate_goes_to_the_gateways_and_the_service_says_so():
+    secure = spec(gateway={"tlsSecretName": "certificate"})
+    pod = gateway_template(OWNER, secure, "image:1")["spec"]
+    (container,), sources = pod["containers"], named(pod["volumes"])["blockswarm"]["projected"]["sources"]
+    settings = msgspec.json.decode(named(container["env"])[SETTINGS_VARIABLE]["value"], type=GatewaySettings)
+    files = [each["secret"]["items"][0]["path"] for each in sources if each["secret"]["name"] == "certificate"]
+    assert files == ["tls.crt", "tls.key"]
+    assert settings.tls_folder == named(container["volumeMounts"])["blockswarm"]["mountPath"]
+    objects = dependents(OWNER, secure, Installation(server_image="image:1", own_namespace="system"))
+    assert next(each for each in objects if each["kind"] == "Service")["spec"]["ports"][0]["appProtocol"] == "https"
+
+
 def test_no_two_secrets_are_alike():
     values = [value for _ in range(2) for secret in fresh_secrets(OWNER) for value in secret["stringData"].values()]
     assert len(set(values)) == 4

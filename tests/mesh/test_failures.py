@@ -22,7 +22,7 @@ from blockswarm_operator.control import Load, Speed
 from blockswarm_server.calls import Call, Release
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
-from blockswarm_server.mesh.messages import GATEWAY_PATH, SERVER_PATIENCE_SECONDS, Status
+from blockswarm_server.mesh.messages import GATEWAY_PATH, SERVER_PATIENCE_SECONDS, Begin, Status
 from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
 from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
@@ -74,7 +74,7 @@ async def faulty_server(swarm, span):
                 request.transport.write(b"\x82\x7e\x10\x00half of a reply")
                 request.transport.close()
 
-        await link.serve(socket, wire.Parser(Call | Release), receive, patience=PATIENCE)
+        await link.serve(socket, wire.Parser(Call | Release | Begin), receive, patience=PATIENCE)
         return socket
 
     async with member.listen(member.settings.port, [web.get(GATEWAY_PATH, serve)], member.keyring.listening()):

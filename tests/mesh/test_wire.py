@@ -108,6 +108,11 @@ def test_a_malformed_request_is_refused_alone():
     assert "3 bytes are not a float32 array" in refused[7].message
 
 
+def test_a_shape_of_a_million_dimensions_is_refused_before_it_is_multiplied():
+    vast = ["Run", 7, 0, [["Step", 0, 0, ["float32", [2**62] * 1_000_000, b""]]], 1.0]
+    assert "length <= 8" in PARSER.parse(msgpack.encode([vast]))[1][7].message
+
+
 @pytest.mark.parametrize("name", ITEM_BYTES)
 async def test_tensors_keep_their_shape_dtype_and_values(name):
     dtype = getattr(torch, name)

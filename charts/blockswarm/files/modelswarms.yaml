@@ -202,6 +202,9 @@ spec:
                             type: object
                             description: Any part of a pod's spec. A fault in it shows in the swarm's conditions.
                             x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: '!has(self.calibration) || self.type.matches(''(?i)^(int4|int8)$'')'
+                  message: type should be int4 or int8 for calibration
               adapters:
                 description: LoRA adapters that requests can choose by name. Editing the list restarts nothing.
                 maxItems: 256
@@ -415,6 +418,12 @@ spec:
                     minimum: 1
                     type: integer
                     default: 2
+                  tlsSecretName:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                    description: A Secret of the type kubernetes.io/tls. With it, port 8000 speaks HTTPS only. A renewal restarts
+                      nothing.
                   template:
                     description: A pod template that is merged over the gateway's pod, whose container is named "gateway".
                     type: object
@@ -436,6 +445,9 @@ spec:
                         type: object
                         description: Any part of a pod's spec. A fault in it shows in the swarm's conditions.
                         x-kubernetes-preserve-unknown-fields: true
+            x-kubernetes-validations:
+            - rule: '!has(self.quantization.calibration) || has(self.cache)'
+              message: calibration needs cache.claimName, the volume that takes its result to the servers
           status:
             description: What the operator last saw.
             type: object
@@ -596,6 +608,9 @@ spec:
                     speed:
                       type: integer
                       description: Its capacity in block-tokens a second. Small changes are not written.
+                    progress:
+                      type: string
+                      description: 'While it loads: how much of its span is in memory, and what it is downloading.'
                     message:
                       type: string
                       description: What is wrong with it, if anything.

@@ -103,6 +103,9 @@ def _notes(status: Json) -> Iterator[tuple[str, str]]:
     if status["adapters"]:
         yield "", f"Adapters: {', '.join(status['adapters'])}"
     for server in servers:
+        if download := server["download"]:
+            done = f"{download['done'] / 1e6:,.0f} of {download['size'] / 1e6:,.0f} MB"
+            yield "yellow", f"{server['name']} is downloading {download['file']}: {done}"
         if problem := server["problem"]:
             yield "red", f"{server['name']}: {problem['reason']}: {problem['message']}"
         for adapter, cause in server["adapter_errors"].items():

@@ -42,7 +42,8 @@ def fresh_secrets(owner: Owner) -> list[Object]:
 
 def dependents(owner: Owner, spec: Spec, installation: Installation) -> list[Object]:
     gateways = owner.labels("gateway")
-    service = {"selector": gateways, "ports": [{"name": "http", "port": CLIENT_PORT}]}
+    port = {"name": "http", "port": CLIENT_PORT, "appProtocol": spec.gateway.scheme}
+    service = {"selector": gateways, "ports": [port]}
     seeds = {
         "selector": gateways,
         "clusterIP": "None",

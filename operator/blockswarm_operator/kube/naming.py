@@ -59,9 +59,8 @@ class Owner:
     def gateways(self) -> str:
         return f"{self.name}-gateway"
 
-    @property
-    def url(self) -> str:
-        return f"http://{self.name}.{self.namespace}.svc:{CLIENT_PORT}"
+    def url(self, scheme: str) -> str:
+        return f"{scheme}://{self.name}.{self.namespace}.svc:{CLIENT_PORT}"
 
     @property
     def reference(self) -> Object:

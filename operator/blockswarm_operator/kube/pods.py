@@ -61,10 +61,19 @@ def server_pod(owner: Owner, spec: Spec, step: CreatePod, image: str) -> Object:
 
 
 def gateway_template(owner: Owner, spec: Spec, image: str) -> Object:
+    certificate = spec.gateway.tls_secret_name
     settings = gateway_settings(
-        owner.name, spec, mesh=_mesh(owner), token_file=f"{_FILES}/token", host="0.0.0.0", port=CLIENT_PORT
+        owner.name,
+        spec,
+        mesh=_mesh(owner),
+        token_file=f"{_FILES}/token",
+        host="0.0.0.0",
+        port=CLIENT_PORT,
+        tls_folder=_FILES if certificate else None,
     )
     pod = _pod(owner, "gateway", image, settings, _secret_file(owner.access_secret, "token"), grace_seconds=60)
+    if certificate:
+        pod["volumes"][0]["projected"]["sources"] += [_secret_file(certificate, key) for key in ("tls.crt", "tls.key")]
     container = pod["containers"][0]
     container["ports"].append({"name": "http", "containerPort": CLIENT_PORT})
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}  # until the Service sends it no new connections

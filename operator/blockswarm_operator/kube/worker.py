@@ -135,7 +135,7 @@ class Worker:
             reports=reports,
             gateway_ready=view.gateway_ready and self._has_service,
             trouble=self._refusal or view.gateway_trouble,
-            url=owner.url,
+            url=owner.url(view.spec.gateway.scheme),
             selector=f"{SWARM_LABEL}={owner.name},{POOL_LABEL}={MAIN_POOL}",
         )
 

@@ -15,6 +15,7 @@ from blockswarm_server.gateway import api, dashboard
 from blockswarm_server.gateway.errors import answer_errors
 from blockswarm_server.gateway.fleet import Fleet
 from blockswarm_server.gateway.relay import Relay
+from blockswarm_server.gateway.request_ids import follow_requests
 from blockswarm_server.mesh.probes import metrics, probe
 from blockswarm_server.mesh.watched import WatchedFile, secrets_in
 
@@ -35,6 +36,7 @@ def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Appl
     app.add_routes([web.get("/v1/swarm", swarm), web.get(RELAY_PATH, relay.serve)])
     app.add_routes(api.routes(fleet, settings))
     app.add_routes(dashboard.routes())
+    follow_requests(app)
     return app
 
 
@@ -61,7 +63,7 @@ def _overview(fleet: Fleet, settings: GatewaySettings) -> dict[str, object]:
     info = fleet.info
     return {
         "swarm": settings.swarm,
-        "model": info.name if info else settings.model,
+        "model": info.name if info and not info.calibrated_from else settings.model,
         "blocks": info.blocks if info else 0,
         "ready": fleet.ready,
         "replicas": fleet.replicas,
@@ -92,6 +94,8 @@ def _server(report: Report) -> dict[str, object]:
         "speed": report.speed.capacity if report.speed else 0.0,
         "pid": report.pid,
         "assigned": report.assigned,
+        "held": report.held,
+        "download": report.download,
         "adapters": report.adapters,
         "adapter_errors": report.adapter_errors,
         "load": report.load,

@@ -1,6 +1,7 @@
 """The gateway's `Transport`: routes over the servers that it has found."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -15,6 +16,7 @@ from blockswarm.errors import SwarmError
 from blockswarm.protocol import Install, Lora, ModelInfo, RouteRequest, Span
 from blockswarm_operator.control import Report
 from blockswarm_server.gateway import catalog
+from blockswarm_server.gateway.admission import admit
 from blockswarm_server.gateway.catalog import Choice, Version
 from blockswarm_server.gateway.files import ModelFiles
 from blockswarm_server.gateway.prefix import Affinity, PageNamer
@@ -22,6 +24,8 @@ from blockswarm_server.gateway.roster import Roster
 from blockswarm_server.gateway.route import Exchange, ServerRoute
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
+
+log = logging.getLogger(__name__)
 
 MAX_ROUTES = 4096  # open, or waited for
 SWEEP_SECONDS = 0.25
@@ -75,6 +79,11 @@ class Fleet:
         """How many routes' worth of servers there are; at least one."""
         return max(self._version.copies, 1) if self._version else 1
 
+    def cache_tokens(self, model: ModelInfo) -> int:
+        """The cache that any route has."""
+        sizes = [report.load.cache_tokens for report in self.reports if report.model == model and report.serving.size]
+        return min(sizes, default=model.max_context)
+
     async def run(self, discovery: Discovery) -> None:
         """Follows the swarm until cancelled."""
         try:
@@ -97,14 +106,20 @@ class Fleet:
         marks = list(Affinity.marks(name, request.prefix)) if caching and request.prefix else []
 
         async def attempt() -> ServerRoute | str:
-            prefer = self._affinity.recall(marks)
-            choice = catalog.choose(self._roster.entries, request, digest, self._exchange.traffic, prefer)
+            prefer, entries = self._affinity.recall(marks), self._roster.entries
+            choice = catalog.choose(entries, request, digest, self._exchange.traffic, prefer)
             if not isinstance(choice, Choice):
                 return choice
+            if request.pin is None:  # what has begun may go on
+                queued = [route.request.length for route in self._exchange.routes if route.is_queued]
+                with self.metrics.refused.count_exceptions():
+                    admit(queued, self.cache_tokens(choice.pin.model), self.replicas)
             self._affinity.remember(marks, choice.hops)
             links = [self._roster.links[hop.address] for hop in choice.hops]
             kept = replace(request, prefix=None, adapter=None if lora else request.adapter)
             route = ServerRoute(self._exchange, kept, choice, links, PageNamer(choice.pin) if caching else None)
+            names = {entry.address: entry.report.name for entry in entries}
+            log.info("%s is %s", route.label, ", ".join(f"{names[hop.address]} {hop.span}" for hop in choice.hops))
             return await _install(route, lora, deadline) if lora else route
 
         if len(self._exchange.routes) + self._waiting >= MAX_ROUTES:

@@ -21,6 +21,7 @@ class Metrics:
         self.open_routes = gauge("open_routes", "Routes in use.")
         self.waiting = gauge("waiting_requests", "Requests that wait for blocks to be served.")
         self.failovers = counter("failovers", "Routes that were lost or handed over, for their sessions to replay.")
+        self.refused = counter("refused", "Requests that found the queue full.")
         self.looked_up = counter("prefix_lookup_tokens", "Tokens that were looked up in the prefix cache.")
         self.reused = counter("prefix_hit_tokens", "Tokens that came from the prefix cache.")
         self.first_token = seconds("first_token", "From the opening of a route to its first token or logits.")

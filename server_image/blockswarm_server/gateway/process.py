@@ -14,6 +14,7 @@ from blockswarm_server.gateway.relay import Relay
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member, join_address
 from blockswarm_server.mesh.probes import metrics, probe
+from blockswarm_server.mesh.tls import listening_with
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ DRAIN_SECONDS = 50.0
 
 
 async def serve(settings: GatewaySettings, member: Member, stopping: asyncio.Event) -> None:
+    tls = listening_with(settings.tls_folder) if settings.tls_folder else None
     discovery, fleet = Discovery(member), Fleet(member, prefix_cache=settings.prefix_cache)
     relay = Relay(fleet)
     app = build_app(fleet, relay, settings)
@@ -37,7 +39,7 @@ async def serve(settings: GatewaySettings, member: Member, stopping: asyncio.Eve
         deadline = time.monotonic() + FIRST_LOOK_SECONDS
         while not (fleet.ready or stopping.is_set()) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        site = web.TCPSite(runner, settings.host, settings.port, backlog=1024)
+        site = web.TCPSite(runner, settings.host, settings.port, backlog=1024, ssl_context=tls)
         await site.start()
         log.info("gateway %s listens on %s", member.name, join_address(settings.host, settings.port))
         await stopping.wait()

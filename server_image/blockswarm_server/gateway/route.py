@@ -5,6 +5,7 @@ batch that caused it gets the cause, and every other is told "lost", so that its
 """
 
 import asyncio
+import logging
 import secrets
 import time
 from collections import Counter, deque
@@ -22,7 +23,11 @@ from blockswarm_server.calls import Call, Release, Reply
 from blockswarm_server.gateway.catalog import Choice
 from blockswarm_server.gateway.metrics import Metrics
 from blockswarm_server.gateway.prefix import Lookup, PageNamer, trim
+from blockswarm_server.gateway.request_ids import REQUEST_ID
 from blockswarm_server.gateway.routing import OpenRoute
+from blockswarm_server.mesh.messages import Begin, loggable
+
+log = logging.getLogger(__name__)
 
 MAX_WORKS = 65536  # in flight on one route
 GRACE_SECONDS = 0.5  # lets a server's own timeout, which knows the cause, come first
@@ -95,7 +100,9 @@ class ServerRoute:
         self._links = links  # one for each hop
         self._pages = pages
         self._session = secrets.randbits(63)
-        self._since = time.time()
+        self.label = f"request {REQUEST_ID.get()}: route {self._session >> 31:08x}"
+        self._since = time.time() - request.age
+        self._answered = False
         self._batches: dict[_Batch, None] = {}  # in flight or held, in order
         self._held: deque[_Batch] = deque()  # while a lookup is out, later batches wait behind it
         self._looking_up = False
@@ -103,10 +110,17 @@ class ServerRoute:
         self._latency, self._last_token = exchange.metrics.first_token, time.monotonic()
         self._lost: Failure | None = None
         exchange.add(self)
+        for link, hop in zip(links, self.hops, strict=True):
+            link.send(Begin(self._session, exchange.origin, self.label, hop.span))
 
     @property
     def is_busy(self) -> bool:
         return bool(self._batches)
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether it awaits its first answer."""
+        return not self._answered and self.is_busy
 
     async def run(self, works: Sequence[Work], timeout: float) -> list[Result]:
         future: asyncio.Future[list[Result] | Failure] = asyncio.get_running_loop().create_future()
@@ -149,8 +163,9 @@ class ServerRoute:
             return
         self._lost = Failure(failure.message, "lost")
         self._exchange.remove(self)
-        if failure.code == "lost" and failure is not _CLOSED:
-            self._exchange.metrics.failovers.inc()
+        if failure is not _CLOSED:
+            log.info("%s failed: %s", self.label, loggable(failure))
+            self._exchange.metrics.failovers.inc(failure.code == "lost")
         self._tell_servers(Release(self._session))
         self._held.clear()
         batches, self._batches, self._pages = self._batches, {}, None
@@ -227,6 +242,7 @@ class ServerRoute:
     def _finish(self, batch: _Batch, reused: dict[int, int]) -> None:
         del self._batches[batch]
         self._works -= len(batch.works)
+        self._answered = True
         batch.then = None
         for index, tokens in reused.items():
             batch.results[index] = replace(batch.results[index], reused=tokens)

@@ -15,7 +15,7 @@ _PASSING = {Reason.SERVING, Reason.STARTING, Reason.LOADING, Reason.GATEWAY_UNAV
 
 
 def changes(before: Status, after: Status) -> list[str]:
-    """A line for each server whose state or span is new. Faults are told by the reconciler's Events."""
+    """A line for each server whose state, span or progress is new. Faults are told by the reconciler's Events."""
     known = {_server_line(server) for server in before.servers}
     return [line for server in after.servers if (line := _server_line(server)) not in known]
 
@@ -41,6 +41,7 @@ def ignored_fields(spec: Spec) -> str | None:
     given = {
         "cache": spec.cache,
         "model.tokenSecretRef (set HF_TOKEN)": spec.model.token_secret_ref,
+        "gateway.tlsSecretName": spec.gateway.tls_secret_name,
         "pod templates": spec.gateway.template or any(pool.template for pool in spec.pools.values()),
     }
     fields = ", ".join(field for field, value in given.items() if value)
@@ -49,4 +50,4 @@ def ignored_fields(spec: Spec) -> str | None:
 
 def _server_line(server: ServerStatus) -> str:
     blocks = f" blocks {server.start}:{server.end}" if server.start < server.end and server.state != "failed" else ""
-    return f"{server.name}: {server.state}{blocks}"
+    return f"{server.name}: {server.state}{blocks}" + (f" ({server.progress})" if server.progress else "")

@@ -13,6 +13,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from blockswarm_server.mesh.tls import following
 from blockswarm_server.mesh.watched import WatchedFile, secrets_in
 
 MIN_KEY_LENGTH = 16
@@ -29,12 +30,7 @@ class Keyring:
         return self._file.current().dialling
 
     def listening(self) -> ssl.SSLContext:
-        def use_current_keys(connection: ssl.SSLObject, _name: str | None, _context: ssl.SSLContext) -> None:
-            connection.context = self._file.current().listening
-
-        context = _context(ssl.PROTOCOL_TLS_SERVER)
-        context.sni_callback = use_current_keys
-        return context
+        return following(_context(ssl.PROTOCOL_TLS_SERVER), lambda: self._file.current().listening)
 
     def sign(self, data: bytes) -> bytes:
         return hmac.digest(self._file.current().signing[0], data, "sha256")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from blockswarm.protocol import Message, ModelInfo
+from blockswarm.protocol import Failure, Message, ModelInfo, Span
 from blockswarm_operator.control import Report
 
 GATEWAY_PATH = "/gateway"  # at a server: a gateway's link
@@ -26,6 +26,15 @@ class Broken(Message, frozen=True):
     reason: str
 
 
+class Begin(Message, frozen=True):
+    """Tells each server of a new route what to call it in the log, so that no call has to."""
+
+    session: int
+    origin: str
+    label: str
+    span: Span
+
+
 class Files(Struct, frozen=True):
     model: ModelInfo | None
     contents: dict[str, bytes]
@@ -34,3 +43,9 @@ class Files(Struct, frozen=True):
 class Seed(Struct, frozen=True):
     incarnation: str
     multiaddr: str  # of the gateway's DHT node
+
+
+def loggable(failure: Failure) -> str:
+    """Leaves out the messages that may quote a request."""
+    quotes = failure.code in ("invalid", "not_found", "internal")
+    return failure.code if quotes else f"{failure.code}: {failure.message}"

@@ -16,10 +16,11 @@ class WatchedFile(Generic[T]):
     """A small text file, parsed again when it changes. A missing file is an empty one.
 
     The first content must parse. Later content that does not is logged once, and the last good value stays.
+    A change of one of the `others`, which `parse` reads by itself, counts too.
     """
 
-    def __init__(self, path: str, parse: Callable[[str], T]) -> None:
-        self._path = Path(path)
+    def __init__(self, path: str | Path, parse: Callable[[str], T], *others: Path) -> None:
+        self._paths = Path(path), *others
         self._parse = parse
         self._content = self._read()
         self._value = self._parsed()
@@ -33,17 +34,21 @@ class WatchedFile(Generic[T]):
             log.warning("%s; its last good content stays in use", error)
         return self._value
 
-    def _read(self) -> bytes:
-        try:
-            return self._path.read_bytes()
-        except FileNotFoundError:
-            return b""
+    def _read(self) -> list[bytes]:
+        return [_content(path) for path in self._paths]
 
     def _parsed(self) -> T:
         try:
-            return self._parse(self._content.decode("utf-8-sig"))
+            return self._parse(self._content[0].decode("utf-8-sig"))
         except (ValueError, MsgspecError) as error:
-            raise ValueError(f"{self._path}: {error}") from None
+            raise ValueError(f"{self._paths[0]}: {error}") from None
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
 
 
 def secrets_in(text: str) -> list[bytes]:

@@ -23,7 +23,7 @@ from blockswarm_server.calls import Call, Release, Reply
 from blockswarm_server.engine.engine import Engine
 from blockswarm_server.mesh import messages
 from blockswarm_server.mesh.member import Member, packed
-from blockswarm_server.mesh.messages import GATEWAY_PATIENCE_SECONDS, Broken, Files, Status
+from blockswarm_server.mesh.messages import GATEWAY_PATIENCE_SECONDS, Begin, Broken, Files, Status, loggable
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ class Shell:
         self.gateways: dict[str, wire.Link] = {}  # by incarnation
         self.draining = False
         self._member = member
-        self._parser: wire.Parser[Call | Release] = wire.Parser(Call | Release)
+        self._parser: wire.Parser[Call | Release | Begin] = wire.Parser(Call | Release | Begin)
+        self._routes: dict[int, Begin] = {}  # by session, until it fails or ends
         self._hops: dict[str, wire.Link] = {}  # by address
         self._hop_tasks: set[asyncio.Task[None]] = set()
         self._status = Status(self.report(), time.time())
@@ -103,14 +104,21 @@ class Shell:
         if link := self.gateways.pop(origin, None):
             link.close("replaced by a new link")
             self.engine.release_origin(origin)
+            self._routes = {session: route for session, route in self._routes.items() if route.origin != origin}
 
-    def _receive(self, received: list[Call | Release]) -> None:
+    def _receive(self, received: list[Call | Release | Begin]) -> None:
         calls = []
         for message in received:
             if isinstance(message, Call):
                 if message.origin in self.gateways:  # else nobody awaits it, and nobody would release its cache
                     calls.append(message)
                 continue
+            if isinstance(message, Begin):
+                self._routes[message.session] = message
+                log.info("%s runs blocks %s here", message.label, message.span)
+                continue
+            if message.sequences is None:
+                self._routes.pop(message.session, None)
             if calls:
                 self.engine.submit(calls)
                 calls = []
@@ -123,8 +131,12 @@ class Shell:
             if (gateway := self.gateways.get(call.origin)) is None:
                 continue
             try:
-                if isinstance(outcome, Result | Failure):
+                if isinstance(outcome, Result):
                     gateway.send(Reply(call.id, outcome))
+                elif isinstance(outcome, Failure):
+                    gateway.send(Reply(call.id, outcome))
+                    if route := self._routes.pop(call.session, None):
+                        log.info("%s failed here: %s", route.label, loggable(outcome))
                 else:
                     self._link_to(call.hops[1].address).send(replace(call, hops=call.hops[1:], work=outcome))
             except SwarmError as error:

@@ -74,10 +74,7 @@ class Target:
 
     @property
     def cache_tokens(self) -> int:
-        """The cache that any route has."""
-        reports = self.backend.fleet.reports
-        sizes = [report.load.cache_tokens for report in reports if report.model == self.info and report.serving.size]
-        return min(sizes, default=self.info.max_context)
+        return self.backend.fleet.cache_tokens(self.info)
 
     def check_length(self, prompt: int, more: int, what: str) -> None:
         if not prompt:

@@ -1,0 +1,58 @@
+"""Gives each request an id, which its routes take to the servers' logs.
+
+The id is a context variable, so every task that a handler starts has it. Logs get the endpoint's own path and the
+status, and nothing else that a client wrote.
+"""
+
+import logging
+import re
+import secrets
+import time
+from contextvars import ContextVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+log = logging.getLogger(__name__)
+
+HEADER = "X-Request-Id"
+REQUEST_ID = ContextVar("request_id", default="-")
+_HARMLESS = re.compile(r"[-A-Za-z0-9_.:/+=]{1,128}")
+
+
+def follow_requests(app: web.Application) -> None:
+    app.middlewares.insert(0, _identify)
+    app.on_response_prepare.append(_return_id)
+    logging.getLogger("aiohttp.server").addFilter(_hide_malformed_request)
+
+
+@web.middleware
+async def _identify(request: web.Request, handler: Handler) -> web.StreamResponse:
+    if not request.path.startswith("/v1"):
+        return await handler(request)
+    given = request.headers.get(HEADER, "")
+    REQUEST_ID.set(given if _HARMLESS.fullmatch(given) else secrets.token_hex(8))
+    began, status = time.monotonic(), 499  # unless it is answered, the client has left
+    try:
+        response = await handler(request)
+        status = response.status
+        return response
+    finally:
+        if request.method != "GET" or status != 200:  # dashboards poll
+            resource = request.match_info.route.resource
+            endpoint = f"{request.method} {resource.canonical}" if resource else "no such endpoint"
+            log.info("request %s: %s: %d after %.3f s", REQUEST_ID.get(), endpoint, status, time.monotonic() - began)
+
+
+async def _return_id(request: web.Request, response: web.StreamResponse) -> None:
+    if request.path.startswith("/v1"):
+        response.headers[HEADER] = REQUEST_ID.get()
+
+
+def _hide_malformed_request(record: logging.LogRecord) -> bool:
+    """aiohttp quotes the bytes that are not HTTP, which may be a token or a prompt."""
+    error = record.exc_info and record.exc_info[1]
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        record.msg, record.args, record.exc_info = "a request is not valid HTTP: %s", (type(error).__name__,), None
+    return True

@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
-    LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
@@ -28,6 +27,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from blockswarm.downloads import download, drop_damaged
 from blockswarm.errors import SwarmError
 
 FAMILIES = (
@@ -57,7 +57,7 @@ def fetch(source: str, revision: str, files: Iterable[str]) -> Path:
     if Path(source).is_absolute():
         raise CheckpointError("ModelNotFound", f"there is no folder {source}")
     try:
-        return Path(snapshot_download(source, revision=revision, allow_patterns=list(files)))
+        folder = Path(snapshot_download(source, revision=revision, allow_patterns=list(files)))
     except GatedRepoError:
         raise CheckpointError("ModelGated", f"{source} is gated: accept its terms and give a hub token") from None
     except RevisionNotFoundError:
@@ -70,6 +70,10 @@ def fetch(source: str, revision: str, files: Iterable[str]) -> Path:
             message = f"the hub answers {cause.response.status_code} for {source}: check its name and your token"
             raise CheckpointError("ModelNotFound", message) from None
         raise CheckpointError("LoadFailed", f"cannot fetch {source}: {cause}") from error
+    if damaged := drop_damaged(source, folder):
+        message = f"the cached {', '.join(damaged)} of {source} was damaged; the next try fetches it again"
+        raise CheckpointError("LoadFailed", message)
+    return folder
 
 
 def stock_name(key: str, prefix: str) -> str:
@@ -90,6 +94,7 @@ def blocks_name(model: nn.Module) -> str:
 class Checkpoint:
     def __init__(self, name: str, revision: str = "main") -> None:
         self.name = name
+        self.download: tuple[str, int, int] | None = None  # the shard on its way, its bytes so far, and its size
         self.folder = fetch(name, revision, [*DESCRIPTIONS, INDEX])
         self.is_local = Path(name).is_dir()
         self.config = self._read_config()
@@ -187,19 +192,29 @@ class Checkpoint:
                 shards = dict.fromkeys(file.keys(), WEIGHTS)
         return {stock_name(key, self._outline.base_model_prefix): (shard, key) for key, shard in shards.items()}
 
+    def _download(self, shard: str) -> None:
+        def note(done: int, size: int) -> None:
+            self.download = shard, done, size
+
+        try:
+            download(self.name, self.folder, shard, note)
+        except RemoteEntryNotFoundError:
+            pass  # opening it says so
+        except GatedRepoError:
+            message = f"{self.name} is gated: accept its terms and give a hub token"
+            raise CheckpointError("ModelGated", message) from None
+        except Exception as error:  # of the disk, of HTTP or of Xet
+            raise CheckpointError("LoadFailed", f"cannot fetch {shard} of {self.name}: {error}") from error
+        finally:
+            self.download = None
+
     def _open(self, shard: str) -> Any:
         path = self.folder / shard
+        if not path.exists() and not self.is_local:
+            self._download(shard)
         try:
-            if not path.exists() and not self.is_local:
-                hf_hub_download(self.name, shard, revision=self.commit)
             return safe_open(path, "pt")
-        except GatedRepoError:
-            raise CheckpointError(
-                "ModelGated", f"{self.name} is gated: accept its terms and give a hub token"
-            ) from None
-        except LocalEntryNotFoundError as error:
-            raise CheckpointError("LoadFailed", f"cannot fetch {shard} of {self.name}: {error}") from error
-        except (FileNotFoundError, RemoteEntryNotFoundError):
+        except FileNotFoundError:
             message = f"{self.name} has no {shard}; only safetensors weights are read, never pickled ones"
             raise CheckpointError("ModelUnsupported", message) from None
         except SafetensorError as error:

@@ -15,7 +15,7 @@ import torch
 
 from blockswarm.checkpoint import Checkpoint, CheckpointError
 from blockswarm.protocol import Failure
-from blockswarm_operator.control import NO_BLOCKS, Assignment, EngineSettings, Problem, Report
+from blockswarm_operator.control import NO_BLOCKS, Assignment, Download, EngineSettings, Problem, Report
 from blockswarm_operator.placement.coverage import common
 from blockswarm_server.calls import Call, Release
 from blockswarm_server.engine import device as devices
@@ -98,6 +98,7 @@ class Engine:
             assigned=assignment.span,
             held=worker.holdings.span,
             serving=serving,
+            download=Download(*download) if (download := loader.checkpoint.download) else None,
             adapters=loader.adapters,
             adapter_errors=loader.adapter_errors,
             load=worker.load,

@@ -45,7 +45,8 @@ class Loader:
         self._architecture = model = Architecture(checkpoint, getattr(torch, dtype), settings.max_context)
         format = served_format(checkpoint, settings.quantization)
         sizes = model.blocks, model.hidden_size, model.vocab_size, model.max_context
-        self.model = ModelInfo(checkpoint.name, checkpoint.commit, dtype, format, *sizes)
+        origin = tuple(getattr(checkpoint.config, "calibrated_from", ())) or None
+        self.model = ModelInfo(checkpoint.name, checkpoint.commit, dtype, format, *sizes, origin)
         self._memory = int(devices.memory_bytes(device) * settings.memory_share)
         self._footprint = Footprint.of(model, format)
         cache_tokens = settings.cache_tokens or self._footprint.cache_tokens(self._memory, settings.max_blocks)

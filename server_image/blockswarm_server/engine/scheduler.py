@@ -68,7 +68,8 @@ class Scheduler:
         self._waiting: dict[int, Session] = {}
         self._ended: OrderedDict[int, str] = OrderedDict()
         self._batch = 0
-        self._starved_since = 0.0
+        self._starved_since = float("inf")  # the oldest session that lacks room in this batch
+        self._turn_of = float("inf")  # the same in the last one, as a replay joins the line at its end
 
     @property
     def queued(self) -> int:
@@ -104,7 +105,7 @@ class Scheduler:
 
     def next_batch(self, now: float) -> Batch:
         self._batch += 1
-        self._starved_since = float("inf")
+        self._turn_of, self._starved_since = self._starved_since, float("inf")
         batch, waiting = Batch(), list(self._waiting.values())
         short = [session for session in waiting if _rows(session.queue[0][0]) <= SHORT_STEP]
         for session in short:
@@ -200,7 +201,7 @@ class Scheduler:
     def _find_room(self, session: Session, needed: int, now: float) -> bool:
         """Evicts what it may. A newcomer also waits behind older ones, and leaves the others a page each to grow."""
         newcomer = not any(sequence.batch for sequence in session.sequences.values())
-        if newcomer and session.since > self._starved_since:
+        if newcomer and session.since > min(self._starved_since, self._turn_of):
             return False
         if self.pages.free >= needed + (len(self.sessions) if newcomer else 0):
             return True

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -19,13 +20,15 @@ class Lease:
         self._request = request
         self._opening = asyncio.Lock()
         self._closed = False
+        self._since = monotonic()
 
     async def open(self, deadline: Deadline, prefix: list[int] | None = None, length: int = 0) -> Route:
         """The present route, or a new one. `prefix` and `length` are as in `RouteRequest`."""
         async with self._opening:
             if not self.route and not self._closed:
                 length = max(length, self._request.length)
-                request = replace(self._request, pin=self.pin, prefix=prefix, length=length)
+                age = monotonic() - self._since
+                request = replace(self._request, pin=self.pin, prefix=prefix, length=length, age=age)
                 self.route = await self._transport.open(request, deadline.left)
                 self.pin = self.route.pin
             if self.route and not self._closed:

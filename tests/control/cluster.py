@@ -7,12 +7,12 @@ from itertools import count
 from blockswarm.protocol import ModelInfo, Span
 from blockswarm_operator.control import NO_BLOCKS, Assignment, Load, Problem, Report, Room, Speed
 from blockswarm_operator.memory import Memory
-from blockswarm_operator.observation import Observation, Pod, Trouble
+from blockswarm_operator.observation import Job, Observation, Pod, Trouble
 from blockswarm_operator.placement.coverage import common, holders
 from blockswarm_operator.reconcile import reconcile
 from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import ConditionType, Reason, Status
-from blockswarm_operator.steps import Assign, CreatePod, DeletePod, Event, Protect
+from blockswarm_operator.steps import Assign, CreateJob, CreatePod, DeleteJob, DeletePod, Event, Protect
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Cluster:
         self.hub = {"main": "c1", "v2": "c2"}
         self.bad_images, self.bad_models, self.bad_adapters = set(), {}, {}
         self.rate, self.plain_reason, self.gateway_ready, self.quota = 0.0, None, True, None
-        self.refusal = None
+        self.refusal, self.jobs, self.served_spec = None, {}, self.spec
 
     def edit(self, **changes):
         self.fields = merged(self.fields, changes)
@@ -159,11 +159,12 @@ class Cluster:
             image=self.image,
             pods=self.listings[0],
             reports={each.pod.uid: self.report(each) for each in answering},
+            jobs=list(self.jobs.values()),
             gateway_ready=self.gateway_ready,
             trouble=self.refusal,
         )
         outcome = reconcile(observation, self.memory, self.now)
-        self.memory, self.refusal = outcome.memory, None
+        self.memory, self.refusal, self.served_spec = outcome.memory, None, outcome.served
         self.writes += len(outcome.steps) + (outcome.status != self.status)
         self.status = outcome.status
         for step in outcome.steps:
@@ -180,12 +181,16 @@ class Cluster:
             return self.events.append(step)
         self.steps.append(step)
         process = self.processes.get(step.name)
-        if isinstance(step, CreatePod):
+        if isinstance(step, CreateJob):
+            self.jobs[step.name] = Job(name=step.name, uid=f"uid-{next(self.uids)}")
+        elif isinstance(step, DeleteJob):
+            del self.jobs[step.name]
+        elif isinstance(step, CreatePod):
             if self.quota is not None and len(self.processes) >= self.quota:
                 self.refusal = Trouble(Reason.POD_REFUSED, "exceeded quota")
             elif process is None:
                 pod = Pod(name=step.name, uid=f"uid-{next(self.uids)}", pool=step.pool, revision=step.revision)
-                self.processes[step.name] = Process(pod, self.spec, self.image)
+                self.processes[step.name] = Process(pod, self.served_spec, self.image)
         elif process is None or process.pod.uid != step.uid or process.pod.terminating:
             pass
         elif isinstance(step, DeletePod):

@@ -35,6 +35,9 @@ rules:
   - apiGroups: [apps]
     resources: [deployments]
     verbs: *dependents
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [list, create, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: *dependents

@@ -22,6 +22,7 @@ _COLLECTIONS = {
     KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
     "Deployment": ("/apis/apps/v1", "deployments"),
     "Event": ("/api/v1", "events"),
+    "Job": ("/apis/batch/v1", "jobs"),
     "NetworkPolicy": ("/apis/networking.k8s.io/v1", "networkpolicies"),
     "Node": ("/api/v1", "nodes"),
     "Pod": ("/api/v1", "pods"),
@@ -85,6 +86,11 @@ class Api:
     async def delete_pod(self, namespace: str, name: str, uid: str) -> None:
         with suppress(NotFound):
             await self._request("DELETE", _path("Pod", namespace, name), body={"preconditions": {"uid": uid}})
+
+    async def delete_job(self, namespace: str, name: str, uid: str) -> None:
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}  # or its pods would stay
+        with suppress(NotFound):
+            await self._request("DELETE", _path("Job", namespace, name), body=options)
 
     async def replace_status(self, swarm: Object, status: Object) -> None:
         patch = [

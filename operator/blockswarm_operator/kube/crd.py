@@ -3,7 +3,16 @@
 from pydantic import BaseModel
 
 from blockswarm_operator.kube.naming import PLURAL, Object
-from blockswarm_operator.spec import GROUP, KIND, MAX_NAME_LENGTH, NAME_PATTERN, RESERVED_POOLS, VERSION, Spec
+from blockswarm_operator.spec import (
+    CALIBRATED_TYPES,
+    GROUP,
+    KIND,
+    MAX_NAME_LENGTH,
+    NAME_PATTERN,
+    RESERVED_POOLS,
+    VERSION,
+    Spec,
+)
 from blockswarm_operator.status import Status
 
 _STRINGS = {"type": "object", "additionalProperties": {"type": "string"}}
@@ -68,6 +77,14 @@ def schema() -> Object:
         named |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
     fields["extraPools"]["items"]["properties"]["name"] |= _rule(
         f"!(self in {list(RESERVED_POOLS)})", f"the names {' and '.join(RESERVED_POOLS)} are already taken"
+    )
+    fields["quantization"] |= _rule(
+        f"!has(self.calibration) || self.type.matches('(?i)^({'|'.join(CALIBRATED_TYPES)})$')",
+        f"type should be {' or '.join(CALIBRATED_TYPES)} for calibration",
+    )
+    spec |= _rule(
+        "!has(self.quantization.calibration) || has(self.cache)",
+        "calibration needs cache.claimName, the volume that takes its result to the servers",
     )
     return {
         "type": "object",

@@ -1,4 +1,4 @@
-"""Builds the pods of servers and gateways.
+"""Builds the pods of servers and gateways, and what a calibration's shares with them.
 
 Before the user's template, each meets the `restricted` Pod Security Standard, has a read-only root and holds no API
 credentials. A server's assignment is an annotation, which the kubelet projects into a file.
@@ -24,9 +24,9 @@ from blockswarm_operator.spec import Spec
 from blockswarm_operator.steps import CreatePod
 
 GPU = "nvidia.com/gpu"
+CACHE = "/cache"
 
 _FILES = "/etc/blockswarm"
-_CACHE = "/cache"
 _CACHE_FOLDERS = {
     "HF_HOME": "huggingface",
     "XDG_CACHE_HOME": "xdg",
@@ -42,21 +42,9 @@ def server_pod(owner: Owner, spec: Spec, step: CreatePod, image: str) -> Object:
     settings = server_settings(spec, step.pool, mesh=_mesh(owner), assignment_file=f"{_FILES}/assignment")
     annotation = {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}
     assignment = {"downwardAPI": {"items": [{"path": "assignment", "fieldRef": annotation}]}}
-    pod = _pod(owner, "server", image, settings, assignment, grace_seconds=30)
-    container = pod["containers"][0]
-
-    storage = {"persistentVolumeClaim": {"claimName": spec.cache.claim_name}} if spec.cache else {"emptyDir": {}}
-    pod["volumes"].append({"name": "cache", **storage})
-    container["volumeMounts"].append({"name": "cache", "mountPath": _CACHE})
-    container["env"] += [{"name": name, "value": f"{_CACHE}/{folder}"} for name, folder in _CACHE_FOLDERS.items()]
-    if token := spec.model.token_secret_ref:
-        container["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.model_dump()}})
-    if pool.device == "cuda":
-        container["resources"] = {"limits": {GPU: "1"}}
-        pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
-
+    pod = _member(owner, computing_pod("server", image, settings, spec, pool.device), assignment, grace_seconds=30)
     labels = owner.labels("server") | {POOL_LABEL: step.pool, REVISION_LABEL: step.revision}
-    template = _templated(pod, pool.template, labels)
+    template = templated(pod, pool.template, labels)
     return {"apiVersion": "v1", "kind": "Pod", **merge({"metadata": owner.metadata(step.name)}, template)}
 
 
@@ -71,13 +59,30 @@ def gateway_template(owner: Owner, spec: Spec, image: str) -> Object:
         port=CLIENT_PORT,
         tls_folder=_FILES if certificate else None,
     )
-    pod = _pod(owner, "gateway", image, settings, _secret_file(owner.access_secret, "token"), grace_seconds=60)
+    token = _secret_file(owner.access_secret, "token")
+    pod = _member(owner, _pod("gateway", image, settings), token, grace_seconds=60)
     if certificate:
         pod["volumes"][0]["projected"]["sources"] += [_secret_file(certificate, key) for key in ("tls.crt", "tls.key")]
     container = pod["containers"][0]
     container["ports"].append({"name": "http", "containerPort": CLIENT_PORT})
     container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}  # until the Service sends it no new connections
-    return _templated(pod, spec.gateway.template, owner.labels("gateway"))
+    return templated(pod, spec.gateway.template, owner.labels("gateway"))
+
+
+def computing_pod(command: str, image: str, settings: msgspec.Struct, spec: Spec, device: str) -> Object:
+    """A pod with what it takes to load the model: the cache, the hub's token and a GPU."""
+    pod = _pod(command, image, settings)
+    container = pod["containers"][0]
+    storage = {"persistentVolumeClaim": {"claimName": spec.cache.claim_name}} if spec.cache else {"emptyDir": {}}
+    pod["volumes"].append({"name": "cache", **storage})
+    container["volumeMounts"].append({"name": "cache", "mountPath": CACHE})
+    container["env"] += [{"name": name, "value": f"{CACHE}/{folder}"} for name, folder in _CACHE_FOLDERS.items()]
+    if token := spec.model.token_secret_ref:
+        container["env"].append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.model_dump()}})
+    if device == "cuda":
+        container["resources"] = {"limits": {GPU: "1"}}
+        pod["tolerations"] = [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]
+    return pod
 
 
 def _mesh(owner: Owner) -> MeshSettings:
@@ -94,19 +99,36 @@ def _secret_file(secret: str, key: str) -> Object:
     return {"secret": {"name": secret, "items": [{"key": key, "path": key}]}}
 
 
-def _pod(owner: Owner, command: str, image: str, settings: msgspec.Struct, file: Object, grace_seconds: int) -> Object:
+def _member(owner: Owner, pod: Object, file: Object, grace_seconds: int) -> Object:
+    """Gives a pod the swarm's key, `file` beside it, and the mesh's ports and probes."""
     files = {"defaultMode": 0o440, "sources": [_secret_file(owner.key_secret, "key"), file]}
+    pod["volumes"].insert(0, {"name": "blockswarm", "projected": files})
+    container = pod["containers"][0]
+    container["volumeMounts"].insert(0, {"name": "blockswarm", "mountPath": _FILES, "readOnly": True})
+    container |= {
+        "ports": [
+            {"name": "mesh", "containerPort": MESH_PORT},
+            {"name": "dht", "containerPort": DHT_PORT},
+            {"name": "metrics", "containerPort": PROBE_PORT},
+        ],
+        "startupProbe": _probe("/healthz", period=2, failures=300),
+        "livenessProbe": _probe("/healthz", period=10, failures=6),
+        "readinessProbe": _probe("/readyz", period=2, failures=5),
+    }
+    return pod | {"terminationGracePeriodSeconds": grace_seconds}
+
+
+def _pod(command: str, image: str, settings: msgspec.Struct) -> Object:
     return {
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": grace_seconds,
         "securityContext": {
             "runAsNonRoot": True,
             "fsGroup": _GROUP_ID,
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "volumes": [{"name": "blockswarm", "projected": files}, {"name": "tmp", "emptyDir": {}}],
+        "volumes": [{"name": "tmp", "emptyDir": {}}],
         "containers": [_container(command, image, settings)],
     }
 
@@ -122,18 +144,7 @@ def _container(command: str, image: str, settings: msgspec.Struct) -> Object:
             {"name": NAME_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             {"name": HOST_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         ],
-        "ports": [
-            {"name": "mesh", "containerPort": MESH_PORT},
-            {"name": "dht", "containerPort": DHT_PORT},
-            {"name": "metrics", "containerPort": PROBE_PORT},
-        ],
-        "volumeMounts": [
-            {"name": "blockswarm", "mountPath": _FILES, "readOnly": True},
-            {"name": "tmp", "mountPath": "/tmp"},
-        ],
-        "startupProbe": _probe("/healthz", period=2, failures=300),
-        "livenessProbe": _probe("/healthz", period=10, failures=6),
-        "readinessProbe": _probe("/readyz", period=2, failures=5),
+        "volumeMounts": [{"name": "tmp", "mountPath": "/tmp"}],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -148,7 +159,7 @@ def _probe(path: str, period: int, failures: int) -> Object:
     return {"httpGet": request, "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
 
 
-def _templated(pod: Object, template: Object, labels: dict[str, str]) -> Object:
+def templated(pod: Object, template: Object, labels: dict[str, str]) -> Object:
     """The operator's own labels win, since it finds its pods by them."""
     scratch = {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "tmp,cache"}
     return merge(merge({"metadata": {"annotations": scratch}, "spec": pod}, template), {"metadata": {"labels": labels}})

@@ -28,7 +28,7 @@ def has_exited(pod: Object) -> bool:
 
 
 def is_ready(pod: Object) -> bool:
-    return _condition(pod, "Ready").get("status") == "True" and not is_deleted(pod)
+    return condition(pod, "Ready").get("status") == "True" and not is_deleted(pod)
 
 
 def read_server(pod: Object, cordoned_nodes: Container[str]) -> Pod:
@@ -49,7 +49,7 @@ def read_server(pod: Object, cordoned_nodes: Container[str]) -> Pod:
 
 
 def pod_trouble(pod: Object) -> Trouble | None:
-    if (scheduled := _condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
+    if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return Trouble(Reason.UNSCHEDULABLE, scheduled.get("message", ""))
     status = pod["status"]
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
@@ -66,7 +66,7 @@ def pod_trouble(pod: Object) -> Trouble | None:
 
 
 def deployment_trouble(deployment: Object) -> Trouble | None:
-    failure = _condition(deployment, "ReplicaFailure")
+    failure = condition(deployment, "ReplicaFailure")
     return Trouble(Reason.POD_REFUSED, failure.get("message", "")) if failure.get("status") == "True" else None
 
 
@@ -85,5 +85,5 @@ def _assignment(text: str) -> Assignment:
         return Assignment()
 
 
-def _condition(body: Object, kind: str) -> Object:
+def condition(body: Object, kind: str) -> Object:
     return next((each for each in body.get("status", {}).get("conditions", []) if each["type"] == kind), {})

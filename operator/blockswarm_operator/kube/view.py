@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from blockswarm_operator.kube.api import Api
+from blockswarm_operator.kube.jobs import JobView
 from blockswarm_operator.kube.naming import COMPONENT_LABEL, SWARM_LABEL, Object, Owner
 from blockswarm_operator.kube.reading import (
+    condition,
     deployment_trouble,
     has_exited,
     is_deleted,
@@ -16,7 +18,7 @@ from blockswarm_operator.kube.reading import (
 )
 from blockswarm_operator.observation import Pod, Trouble
 from blockswarm_operator.spec import KIND, Spec
-from blockswarm_operator.status import Status
+from blockswarm_operator.status import ConditionType, Status
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class View:
     servers: list[Object]
     gateways: list[Object]
     gateway_trouble: Trouble | None
+    jobs: list[JobView]
 
     @cached_property
     def spec(self) -> Spec:
@@ -67,4 +70,11 @@ async def take_view(api: Api, owner: Owner) -> View | None:
             trouble = Trouble(found.reason, f"{pod['metadata']['name']}: {found.message}")
     if not gateways and (deployment := await api.get("Deployment", owner.namespace, owner.gateways)):
         trouble = deployment_trouble(deployment)
-    return View(swarm, [pod for pod in pods if owner.owns(pod)], gateways, trouble)
+    jobs = await api.list("Job", owner.namespace, f"{SWARM_LABEL}={owner.name}") if _calibrates(swarm) else []
+    own_jobs = [JobView.of(job, pods) for job in jobs if owner.owns(job) and not is_deleted(job)]
+    return View(swarm, [pod for pod in pods if owner.owns(pod)], gateways, trouble, own_jobs)
+
+
+def _calibrates(swarm: Object) -> bool:
+    """Whether it may have a Job: its spec asks for one, or did at the last round."""
+    return "calibration" in swarm["spec"].get("quantization", {}) or bool(condition(swarm, ConditionType.CALIBRATED))

@@ -8,7 +8,7 @@ worker: if one goes silent, the view's age makes up for it.
 import asyncio
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from time import monotonic, time
@@ -18,6 +18,7 @@ from pydantic import ValidationError
 
 from blockswarm_operator.kube.api import Api, NotFound, Refused, Unavailable
 from blockswarm_operator.kube.dependents import Installation, dependents, server_budget
+from blockswarm_operator.kube.jobs import calibration_job
 from blockswarm_operator.kube.metrics import Metrics
 from blockswarm_operator.kube.naming import POOL_LABEL, PROBE_PORT, SWARM_LABEL, Object, Owner
 from blockswarm_operator.kube.pods import server_pod
@@ -26,11 +27,11 @@ from blockswarm_operator.kube.writer import Writer
 from blockswarm_operator.manifest import describe
 from blockswarm_operator.memory import Memory
 from blockswarm_operator.observation import Observation, Trouble
-from blockswarm_operator.polling import poll_reports
-from blockswarm_operator.reconcile import reconcile, refuse
+from blockswarm_operator.polling import poll_progress, poll_reports
+from blockswarm_operator.reconcile import Outcome, reconcile, refuse
 from blockswarm_operator.spec import MAIN_POOL, Spec
 from blockswarm_operator.status import ConditionType, Reason, Status
-from blockswarm_operator.steps import CreatePod, Event, Protect, Step
+from blockswarm_operator.steps import CreateJob, CreatePod, DeleteJob, Event, Protect
 
 SHORTEST_PAUSE = 0.2  # gathers a burst of watch events into one round
 BUSY_PAUSE = 1.0
@@ -104,7 +105,7 @@ class Worker:
         observation = await self._observe(view)
         outcome = await asyncio.to_thread(reconcile, observation, self._memory, time())
         self._memory = outcome.memory
-        await self._write(spec, observation, outcome.steps)
+        await self._write(spec, observation, outcome)
         await self._publish(view, outcome.status)
         if not outcome.steps and not self._refusal and view.gateways:
             self._view = view
@@ -126,6 +127,10 @@ class Worker:
         pods = view.read_servers(context.cordoned_nodes)
         reports = await poll_reports(context.http, {uid: (ip, PROBE_PORT) for uid, ip in view.addresses.items()}, pods)
         context.metrics.reports[owner] = list(reports.values())
+        jobs = [
+            job.read(await poll_progress(context.http, job.address, PROBE_PORT) if job.address else None)
+            for job in view.jobs
+        ]
         return Observation(
             name=owner.name,
             spec=view.spec,
@@ -133,15 +138,16 @@ class Worker:
             image=context.installation.server_image if context.installation.roll_servers else "",
             pods=pods,
             reports=reports,
+            jobs=jobs,
             gateway_ready=view.gateway_ready and self._has_service,
             trouble=self._refusal or view.gateway_trouble,
             url=owner.url(view.spec.gateway.scheme),
             selector=f"{SWARM_LABEL}={owner.name},{POOL_LABEL}={MAIN_POOL}",
         )
 
-    async def _write(self, spec: Spec, observation: Observation, steps: Sequence[Step]) -> None:
+    async def _write(self, spec: Spec, observation: Observation, outcome: Outcome) -> None:
         """A refused dependent, such as a gateway with a bad template, does not hold up the care of the servers."""
-        context, writer = self._context, self._writer
+        context, writer, steps = self._context, self._writer, outcome.steps
         self._refusal = None
         with self._noting_refusal():
             await writer.ensure_secrets()
@@ -153,9 +159,14 @@ class Worker:
                 await writer.ensure(wanted)
         self._has_service = writer.has_ensured("Service", self.owner.name)
         with self._noting_refusal():
+            image = context.installation.server_image
             for step in steps:
                 if isinstance(step, CreatePod):
-                    await context.api.create(server_pod(self.owner, spec, step, context.installation.server_image))
+                    await context.api.create(server_pod(self.owner, outcome.served, step, image))
+                elif isinstance(step, CreateJob):
+                    await context.api.create(calibration_job(self.owner, spec, step.name, image))
+                elif isinstance(step, DeleteJob):
+                    await context.api.delete_job(self.owner.namespace, step.name, step.uid)
                 elif not isinstance(step, Event):
                     await writer.change_pod(step)
         for event in steps:

@@ -1,16 +1,18 @@
 """Reads a data set as a stream of documents: texts and conversations.
 
-The stream depends on the content alone, not on how it was saved: line ends, a byte order mark, empty rows and the
-other columns make no difference.
+The stream depends on the content alone, not on how it was saved: line ends, a byte order mark, the form of accents,
+empty rows and the other columns make no difference.
 """
 
 import csv
 import glob
 import gzip
+import json
+import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import datasets
 
@@ -93,13 +95,33 @@ def _file_rows(file: Path, columns: list[str]) -> Iterator[dict[str, Any]]:
         rows = load(column_names=list(features), features=features, encoding=ENCODING, **options)
         cells = ([*row.values()] for row in rows)
         yield from (dict(zip(names, row, strict=True)) for row in cells if row != names)
+    elif builder == "json":
+        try:
+            yield from load(encoding=ENCODING)
+        except ValueError:
+            _name_broken_line(file)
+            raise
     else:
-        yield from load(**({"encoding": ENCODING} if builder == "json" else {}))
+        yield from load()
+
+
+def _open(file: Path) -> IO[str]:
+    return gzip.open(file, "rt", encoding=ENCODING) if file.suffix.lower() == ".gz" else file.open(encoding=ENCODING)
+
+
+def _name_broken_line(file: Path) -> None:
+    """The reader's own error gives no line."""
+    with _open(file) as text:
+        for number, line in enumerate(text, 1):
+            try:
+                json.loads(line.strip() or "{}")
+            except json.JSONDecodeError as error:
+                raise SwarmError(f"{file}, line {number}: {error.msg}; each line should be one JSON object") from None
 
 
 def _header(file: Path, columns: list[str]) -> tuple[int, str, list[str]]:
     """The index, the separator and the cells of a table's first line that names the column."""
-    with (gzip.open if file.suffix.lower() == ".gz" else open)(file, "rt", encoding=ENCODING) as text:
+    with _open(file) as text:
         lines = list(islice(text, HEADER_LINES))
     for index, line in enumerate(lines):
         for separator in "\t,;|" if ".tsv" in file.name.lower() else ",;\t|":
@@ -137,7 +159,7 @@ def _documents(source: str, rows: Iterator[dict[str, Any]], columns: list[str]) 
 def _text(text: str, place: str) -> str:
     if "\0" in text:
         raise SwarmError(f"{place} holds a zero byte, as UTF-16 and binary files do; {_ADVICE}")
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
 
 
 def _conversation(value: Any, place: str) -> Conversation:

@@ -39,7 +39,7 @@ class Intermediates:
         if key in self._in_memory:
             self._in_memory[key].copy_(hidden)
             return
-        content = hidden.contiguous().cpu().view(torch.uint8).numpy()
+        content = hidden.contiguous().cpu().view(torch.uint8).numpy().data
         with self._lock:
             self._file.seek(self._on_disk[key][0])
             self._file.write(content)
@@ -59,7 +59,7 @@ class Intermediates:
             hidden = self._buffer(blank)
             with self._lock:
                 self._file.seek(offset)
-                self._file.readinto(hidden.view(torch.uint8).numpy())
+                self._file.readinto(hidden.view(torch.uint8).numpy().data)
         if self._stream is None:
             return hidden
         with torch.cuda.stream(self._stream):  # a stream of its own, so that the copy overlaps the block's work

@@ -38,6 +38,8 @@ class Output:
     def __init__(self, folder: Path, architecture: Architecture, scheme: Scheme, inputs: dict[str, Any]) -> None:
         self.folder, self._architecture, self._scheme, self._inputs = folder, architecture, scheme, inputs
         self._quantization = _quantization_config(scheme)
+        if architecture.config.model_type == "falcon":  # transformers cannot keep its linears packed
+            self._quantization["dequantize"] = True
         shards = architecture.blocks + 2  # the embeddings come before the blocks, the norm and the head after them
         self._shards = [folder / f"model-{number:05}-of-{shards:05}.safetensors" for number in range(1, shards + 1)]
 
@@ -138,7 +140,7 @@ class Output:
             self._write_shard(shard, tensors)
 
     def _write_index(self) -> None:
-        shards = {}
+        shards: dict[str, str] = {}
         for path in self._shards:
             with safe_open(path, "pt") as file:
                 shards |= dict.fromkeys(file.keys(), path.name)

@@ -10,6 +10,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,10 @@ from blockswarm_server.calibration.gptq import Scheme
 from blockswarm_server.calibration.intermediates import Intermediates
 from blockswarm_server.calibration.output import Output
 from blockswarm_server.calibration.samples import Samples, draw_samples
-from blockswarm_server.calibration.stage import Batch, Stage
+from blockswarm_server.calibration.stage import Batch, Stage, choose_kernels
 from blockswarm_server.engine import device as devices
 from blockswarm_server.engine.architecture import Architecture, experts_name, linears
+from blockswarm_server.kernels import Kernels
 from blockswarm_server.kernels.quantize import INT4_GROUP
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,8 @@ def calibrate(
         else:
             budget = devices.memory_bytes(CPU) // 4 if settings.memory_bytes is None else settings.memory_bytes
             with closing(Intermediates(budget, device)) as cache:
-                run = _Run(architecture, scheme, output, cache, device)
+                kernels = choose_kernels(architecture, device, settings.tuned)
+                run = _Run(architecture, scheme, output, cache, kernels, device)
                 output.finish(run.through(samples, settings.workers, report))
         return Calibrated(
             folder=str(output.folder), commit=architecture.checkpoint.commit, perplexity=output.perplexity
@@ -148,53 +151,55 @@ class _Stream:
             self._cache.put(key, stage.run(*batch))
 
 
+@dataclass(frozen=True)
 class _Run:
-    def __init__(
-        self, architecture: Architecture, scheme: Scheme, output: Output, cache: Intermediates, device: torch.device
-    ) -> None:
-        self._architecture, self._scheme, self._output = architecture, scheme, output
-        self._cache, self._device = cache, device
+    architecture: Architecture
+    scheme: Scheme
+    output: Output
+    cache: Intermediates
+    kernels: Kernels
+    device: torch.device
 
     def through(self, samples: Samples, workers: int, report: Callable[[Progress], None]) -> tuple[float, float] | None:
         """Returns the held-out samples' perplexity before and after."""
-        model = self._architecture
+        model = self.architecture
         streams = calibration, before, after = [
-            _Stream(some, self._cache, BATCH_TOKENS[self._device.type])
+            _Stream(some, self.cache, BATCH_TOKENS[self.device.type])
             for some in (samples.calibration, samples.held_out, samples.held_out)
         ]
         report(Progress(0, model.blocks))
         self._embed(streams, workers)
         for index in range(model.blocks):
-            kept = self._output.has_block(index)
+            kept = self.output.has_block(index)
             self._pass_block(index, calibration, before, after)
             log.info("Block %d of %d %s", index + 1, model.blocks, "kept from an earlier run" if kept else "quantized")
             report(Progress(index + 1, model.blocks))
         if not samples.held_out:
             return None
-        stock = model.checkpoint, model.skeleton, self._device
+        stock = model.checkpoint, model.skeleton, self.device
         head = torch.nn.Sequential(load_final_norm(*stock), Head(*stock))
         return _perplexity(before, head), _perplexity(after, head)
 
     def _embed(self, streams: Sequence[_Stream], workers: int) -> None:
-        embeddings = Embeddings(self._architecture.checkpoint, self._architecture.skeleton, CPU)
+        embeddings = Embeddings(self.architecture.checkpoint, self.architecture.skeleton, CPU)
         for stream in streams:
             stream.embed(embeddings, workers)
-        if self._cache.spilled_bytes:
-            log.info("Keeping %.0f MB of activations on disk", self._cache.spilled_bytes / 1e6)
+        if self.cache.spilled_bytes:
+            log.info("Keeping %.0f MB of activations on disk", self.cache.spilled_bytes / 1e6)
 
     def _pass_block(self, index: int, calibration: _Stream, before: _Stream, after: _Stream) -> None:
-        stage = Stage(self._architecture, index, self._device)
+        stage = Stage(self.architecture, index, self.kernels, self.device)
         before.advance(stage)
-        if self._output.has_block(index):
-            matrices = dict(self._output.read_block(index, stage.names, self._device))
+        if self.output.has_block(index):
+            matrices = dict(self.output.read_block(index, stage.names, self.device))
         else:
             matrices = {}
-            for targets in stage.rounds(devices.memory_bytes(self._device) // 4):
-                matrices |= stage.quantize(targets, calibration, self._scheme)
-            self._output.write_block(index, matrices, stage.unquantized)
+            for targets in stage.rounds(devices.memory_bytes(self.device) // 4):
+                matrices |= stage.quantize(targets, calibration, self.scheme)
+            self.output.write_block(index, matrices, stage.unquantized)
         stage.replace(matrices)
         after.advance(stage)
-        if index + 1 < self._architecture.blocks:
+        if index + 1 < self.architecture.blocks:
             calibration.advance(stage)
 
 

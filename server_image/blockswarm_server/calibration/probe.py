@@ -1,7 +1,8 @@
 """Answers the operator's question of how far a calibration is."""
 
 import socket
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from threading import Thread
 
 import msgspec
@@ -9,8 +10,10 @@ import msgspec
 from blockswarm_operator.control import Progress
 
 
-class Probe(ThreadingHTTPServer):
+class Probe(ThreadingTCPServer):
     """Serves until the process ends."""
+
+    allow_reuse_address = daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -30,7 +30,7 @@ class Samples:
 
 def draw_samples(settings: CalibrationSettings, tokenizer: Any, length: int) -> Samples:
     """Fewer than were asked for, if the data has no more."""
-    to_hold = min(-(-settings.samples // 8), MOST_HELD_OUT)
+    to_hold = min(-(-settings.samples // 16), MOST_HELD_OUT)
     wanted, chance = settings.samples + to_hold, random.Random(settings.seed)
     pieces = _pieces(read_documents(settings), length * PIECE_CHARACTERS_A_TOKEN)
     drawn = heapq.nsmallest(wanted, pieces, key=lambda _: chance.random())

@@ -1,24 +1,30 @@
 """One block while it is calibrated: the server's own block, with dense matrices that are watched and then replaced."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from blockswarm.protocol import PAGE_TOKENS, STEP_TOKENS
 from blockswarm_server.calibration.gptq import Scheme, gptq
 from blockswarm_server.engine.architecture import Architecture, experts_name
 from blockswarm_server.engine.block import Block
+from blockswarm_server.engine.layout import Line, lay_out
 from blockswarm_server.engine.linear import Frozen
 from blockswarm_server.engine.weights import read_block
-from blockswarm_server.kernels import reference
+from blockswarm_server.kernels import Kernels, reference, tuned_kernels
 from blockswarm_server.kernels.matrix import Matrix
+
+log = logging.getLogger(__name__)
 
 Batch = tuple[list[int], Tensor]  # the samples' lengths, and their hidden states end to end
 
-STRIP = 384  # a Hessian is symmetric, so it is summed in strips of columns from the diagonal down
+STRIP = 256  # a Hessian is symmetric, so it is summed in strips of columns from the diagonal down
 
 
 class _Seen(Exception):
@@ -40,10 +46,10 @@ class Target:
 
 
 class Stage:
-    def __init__(self, architecture: Architecture, index: int, device: torch.device) -> None:
+    def __init__(self, architecture: Architecture, index: int, kernels: Kernels, device: torch.device) -> None:
         self._architecture, self._device = architecture, device
         weights = read_block(architecture, index, "none", device)
-        self._block = block = Block(architecture, index, weights, reference, device)
+        self._block = block = Block(architecture, index, weights, kernels, device)
         projections: Any = block.projections
         self.targets = [
             Target(each.matrix, {name: len(weights.matrices[name].codes) for name in each.names}, each.width)
@@ -66,20 +72,13 @@ class Stage:
         return [name for target in self.targets for name in target.rows]
 
     def run(self, lengths: list[int], hidden: Tensor) -> Tensor:
-        steps = torch.arange(max(lengths), dtype=torch.int32, device=self._device)
-        distance = steps[:, None] - steps
-
-        def attend(
-            query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float, slopes: Tensor | None
-        ) -> Tensor:
-            options = scale, self._block.window, cap, slopes
-            samples = zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True)
-            return torch.cat(
-                [reference.attention(q, k, v, distance[: len(q), : len(q)], *options) for q, k, v in samples]
-            )
-
-        positions = torch.cat([steps[:length] + self._architecture.rope_offset(length) for length in lengths])
-        return self._block.run(hidden, positions, attend, None)
+        lines, pages = [], 0
+        for length in lengths:
+            own = list(range(pages, pages := pages - (-length // PAGE_TOKENS)))
+            offset = self._architecture.rope_offset(length)
+            lines += [Line(at, min(STEP_TOKENS, length - at), own, -1, offset) for at in range(0, length, STEP_TOKENS)]
+        self._block.allocate(pages)
+        return self._block.step(hidden, *lay_out(lines, self._device))
 
     def rounds(self, budget: int) -> Iterator[list[Target]]:
         """Splits the targets so that each part's Hessians fit in `budget` bytes, as a mixture's together may not."""
@@ -110,7 +109,7 @@ class Stage:
         for hook in hooks:
             hook.remove()
 
-        matrices = {}
+        matrices: dict[str, Matrix] = {}
         for target in targets:
             lower = hessians.pop(target.module).tril_()
             whole = gptq(target.weight, lower.add_(lower.tril(-1).T), scheme)
@@ -126,19 +125,28 @@ class Stage:
             torch.cat(parts, out=target.weight)
 
 
-def _accumulate(hessian: Tensor, inputs: Tensor) -> None:
-    rows = inputs.reshape(-1, len(hessian)).float()
-    with _fast_products(inputs.dtype):
-        for start in range(0, len(hessian), STRIP):
-            hessian[start:, start : start + STRIP].addmm_(rows[:, start:].T, rows[:, start : start + STRIP])
-
-
-@contextmanager
-def _fast_products(dtype: torch.dtype) -> Iterator[None]:
-    """Lets a product round its float32 factors to the precision that they had as `dtype`. Sums stay in float32."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision({torch.bfloat16: "medium", torch.float16: "high"}.get(dtype, before))
+def choose_kernels(architecture: Architecture, device: torch.device, tuned: bool) -> Kernels:
+    """Plain products, which are as quick on so many rows, and the tuned attention if it proves right on this device."""
+    if not tuned:
+        return reference
+    heads = architecture.heads, architecture.kv_heads, architecture.kv_heads
+    chance = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(2 * PAGE_TOKENS, count, architecture.head_dim, generator=chance) for count in heads]
+    query, key, value = (each.to(device, architecture.dtype) for each in inputs)
+    cache = key.new_empty(2, 2, architecture.kv_heads, PAGE_TOKENS, architecture.head_dim)
+    arguments = query, key, value, cache, lay_out([Line(0, len(query), [0, 1])], device).table, 0.1, 0, 0.0, None
     try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+        attend = tuned_kernels(device).attend
+        torch.testing.assert_close(attend(*arguments), reference.attend(*arguments), atol=0.05, rtol=0)
+    except Exception as error:
+        log.warning("Warning: using plain attention, which is slower, as the tuned one failed: %s", error)
+        return reference
+    return cast(Kernels, SimpleNamespace(pack=reference.pack, attend=attend))
+
+
+def _accumulate(hessian: Tensor, inputs: Tensor) -> None:
+    """A batch's sum may be rounded to bfloat16, which the damping outweighs. float16 would overflow."""
+    rows = inputs.reshape(-1, len(hessian))
+    rows = rows if rows.dtype == torch.bfloat16 else rows.float()
+    for start in range(0, len(hessian), STRIP):
+        hessian[start:, start : start + STRIP] += rows[:, start:].T @ rows[:, start : start + STRIP]

@@ -22,8 +22,9 @@ from blockswarm_operator.observation import Pod, Trouble
 from blockswarm_operator.settings import gateway_settings, server_settings
 from blockswarm_operator.spec import Manifest, Spec
 from blockswarm_operator.status import Reason
-from blockswarm_operator.steps import Assign, CreatePod, DeletePod, Protect
+from blockswarm_operator.steps import Assign, CreateJob, CreatePod, DeleteJob, DeletePod, Protect
 from blockswarm_server.local.devices import Slot, find_slot
+from blockswarm_server.local.job import LocalJob
 from blockswarm_server.local.process import Crash, Process
 from blockswarm_server.local.warden import Warden
 
@@ -50,6 +51,7 @@ class Machine:
         self._warden = Warden(self.folder)
         self._gpus = gpus
         self._servers: dict[str, _Server] = {}
+        self.jobs: dict[str, LocalJob] = {}
         self._gateway: Process | None = None
         self._gateway_options: object = None
         self._write("token", token.encode())
@@ -80,6 +82,18 @@ class Machine:
                 del self._servers[name]
             elif server.process is None:
                 self._schedule(server)
+        for job in self.jobs.values():
+            job.tend()
+            if job.process is None:
+                self._schedule_job(job)
+
+    def take_job(self, step: CreateJob | DeleteJob, spec: Spec) -> None:
+        if isinstance(step, CreateJob):
+            self.jobs[step.name] = LocalJob(step.name, spec, self.folder, *_free_ports(1))
+        elif process := self.jobs.pop(step.name).process:
+            process.stop(0)  # it can be ended at any moment
+            while process.running:
+                process.tend()
 
     def take(self, step: CreatePod | DeletePod | Assign | Protect, spec: Spec) -> None:
         server = self._servers.get(step.name)
@@ -101,7 +115,8 @@ class Machine:
                 server.process.stop(DRAIN_SECONDS)
 
     async def close(self) -> None:
-        processes = [each for each in (self._gateway, *(server.process for server in self._servers.values())) if each]
+        members: list[_Server | LocalJob] = [*self._servers.values(), *self.jobs.values()]
+        processes = [each for each in (self._gateway, *(member.process for member in members)) if each]
         try:
             for process in processes:
                 process.stop(STOP_SECONDS)
@@ -146,6 +161,12 @@ class Machine:
             return _environment(pod.name, msgspec.structs.replace(settings, engine=engine), slot.gpu)
 
         server.process = Process("server", self.folder / f"{pod.name}.log", environment, self._warden)
+
+    def _schedule_job(self, job: LocalJob) -> None:
+        taken = {server.slot.gpu for server in self._servers.values() if server.slot}
+        gpu = next((each for each in self._gpus if each not in taken), None)
+        if gpu or job.spec.servers.device == "cpu":
+            job.start(lambda: _environment(job.name, job.settings, gpu), self._warden)
 
     def _write(self, name: str, content: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:  # readable by the user alone

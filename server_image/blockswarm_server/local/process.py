@@ -1,4 +1,4 @@
-"""A server or a gateway as a local process, kept running as a kubelet keeps a container."""
+"""A server, a gateway or a calibration as a local process, kept running as a kubelet keeps a container."""
 
 import os
 import signal
@@ -18,6 +18,7 @@ TAIL_BYTES = 4096
 
 @dataclass(frozen=True)
 class Crash:
+    status: int  # negative for a signal
     cause: str
     streak: int  # of short lives, this one included
 
@@ -62,7 +63,7 @@ class Process:
         self._warden.end(self._child.pid)
         self._streak = 1 if now - self._since > STEADY_SECONDS else self._streak + 1
         self._child, self._since = None, now
-        self.crash = None if self.stopping else Crash(self._cause(code), self._streak)
+        self.crash = None if self.stopping else Crash(code, self._cause(code), self._streak)
         return self.crash
 
     def _start(self) -> None:

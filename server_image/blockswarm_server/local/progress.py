@@ -10,14 +10,26 @@ _HOPELESS = {
     Reason.MODEL_UNSUPPORTED,
     Reason.DTYPE_UNSUPPORTED,
     Reason.DEVICE_UNAVAILABLE,
+    Reason.CALIBRATION_FAILED,
 }
-_PASSING = {Reason.SERVING, Reason.STARTING, Reason.LOADING, Reason.GATEWAY_UNAVAILABLE, Reason.CONTAINER_FAILED}
+_PASSING = {
+    Reason.SERVING,
+    Reason.CALIBRATING,
+    Reason.STARTING,
+    Reason.LOADING,
+    Reason.GATEWAY_UNAVAILABLE,
+    Reason.CONTAINER_FAILED,
+}
 
 
 def changes(before: Status, after: Status) -> list[str]:
     """A line for each server whose state, span or progress is new. Faults are told by the reconciler's Events."""
     known = {_server_line(server) for server in before.servers}
-    return [line for server in after.servers if (line := _server_line(server)) not in known]
+    calibrated, earlier = (status.condition(ConditionType.CALIBRATED) for status in (after, before))
+    progress = (
+        [calibrated.message] if calibrated and calibrated != earlier and calibrated.reason == Reason.CALIBRATING else []
+    )
+    return progress + [line for server in after.servers if (line := _server_line(server)) not in known]
 
 
 def reason_to_give_up(status: Status, patient: bool) -> str | None:

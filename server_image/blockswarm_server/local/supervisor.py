@@ -17,7 +17,7 @@ from blockswarm_operator.memory import Memory
 from blockswarm_operator.observation import Observation
 from blockswarm_operator.reconcile import reconcile
 from blockswarm_operator.status import Status
-from blockswarm_operator.steps import Event
+from blockswarm_operator.steps import CreateJob, DeleteJob, Event
 from blockswarm_server.local import progress
 from blockswarm_server.local.devices import find_gpus
 from blockswarm_server.local.followed import FollowedManifest
@@ -97,12 +97,17 @@ class Supervisor:
             polling.poll_reports(http, self._machine.probes, pods),
             _answers(http, f"http://{HOST}:{self._machine.gateway_mesh.probe_port}/readyz"),
         )
+        jobs = [
+            job.read(await polling.poll_progress(http, HOST, job.settings.probe_port) if job.running else None)
+            for job in self._machine.jobs.values()
+        ]
         observation = Observation(
             name=manifest.metadata.name,
             spec=manifest.spec,
             generation=self._manifest.generation,
             pods=pods,
             reports=reports,
+            jobs=jobs,
             gateway_ready=gateway_ready,
             url=self.url,
         )
@@ -112,8 +117,10 @@ class Supervisor:
         for step in outcome.steps:
             if isinstance(step, Event):
                 self._say(f"Warning: {step.message}" if step.warning else step.message)
+            elif isinstance(step, CreateJob | DeleteJob):
+                self._machine.take_job(step, manifest.spec)
             else:
-                self._machine.take(step, manifest.spec)
+                self._machine.take(step, outcome.served)
         for line in progress.changes(self._status, outcome.status):
             self._say(line)
         self._memory, self._status = outcome.memory, outcome.status

@@ -1,0 +1,85 @@
+"""Builds a swarm's calibration Job, and reads it in the reconciler's terms."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+
+from blockswarm_operator.control import Calibrated, JobSettings, Progress
+from blockswarm_operator.kube.naming import PROBE_PORT, Object, Owner
+from blockswarm_operator.kube.pods import CACHE, computing_pod, templated
+from blockswarm_operator.kube.reading import condition, has_exited, is_deleted, pod_trouble
+from blockswarm_operator.observation import Job, Trouble
+from blockswarm_operator.settings import calibration_settings
+from blockswarm_operator.spec import Spec
+from blockswarm_operator.status import Reason
+
+CONTAINER = "calibrate"
+RESULT_FILE = "/dev/termination-log"  # the kubelet copies it into the pod's status
+RETRIES = 4
+
+
+def calibration_job(owner: Owner, spec: Spec, name: str, image: str) -> Object:
+    assert spec.quantization.calibration is not None
+    settings = JobSettings(
+        calibration=calibration_settings(spec),
+        store=f"{CACHE}/calibrated",
+        probe_port=PROBE_PORT,
+        result_file=RESULT_FILE,
+    )
+    pod = computing_pod(CONTAINER, image, settings, spec, spec.servers.device) | {"restartPolicy": "Never"}
+    preempted = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}
+    job = {
+        "backoffLimit": RETRIES,
+        "podFailurePolicy": {"rules": [preempted]},
+        "template": templated(pod, spec.quantization.calibration.template, owner.labels("calibration")),
+    }
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": owner.metadata(name), "spec": job}
+
+
+@dataclass(frozen=True)
+class JobView:
+    job: Object
+    pods: list[Object]  # its own, the newest first
+
+    @classmethod
+    def of(cls, job: Object, pods: list[Object]) -> "JobView":
+        uid = job["metadata"]["uid"]
+        own = [pod for pod in pods if any(each["uid"] == uid for each in pod["metadata"].get("ownerReferences", []))]
+        return cls(job, sorted(own, key=lambda pod: pod["metadata"]["creationTimestamp"], reverse=True))
+
+    @property
+    def address(self) -> str | None:
+        return next((pod["status"].get("podIP") for pod in self.pods if not has_exited(pod)), None)
+
+    def read(self, progress: Progress | None) -> Job:
+        result = next(filter(None, map(_result, self.pods)), None)
+        succeeded = result is not None or condition(self.job, "Complete").get("status") == "True"
+        return Job(
+            name=self.job["metadata"]["name"],
+            uid=self.job["metadata"]["uid"],
+            progress=progress,
+            succeeded=succeeded and (result is not None or not self.pods),
+            result=result,
+            trouble=None if result or (progress and progress.blocks) else self._trouble(succeeded),
+        )
+
+    def _trouble(self, succeeded: bool) -> Trouble | None:
+        """An earlier pod's fault stands until a later pod gets to work."""
+        if succeeded:
+            return Trouble(Reason.CALIBRATION_FAILED, "its pod ended without a result") if self.pods else None
+        faulted = (pod for pod in self.pods if not (is_deleted(pod) or condition(pod, "DisruptionTarget")))
+        trouble = next(filter(None, map(pod_trouble, faulted)), None)
+        if (failed := condition(self.job, "Failed")).get("status") == "True":
+            cause = trouble or Trouble(Reason.CALIBRATION_FAILED, failed.get("message", ""))
+            return Trouble(cause.reason, f"it has given up, and runs again if you delete it; {cause.message}")
+        return trouble
+
+
+def _result(pod: Object) -> Calibrated | None:
+    for container in pod["status"].get("containerStatuses", []):
+        ended = container.get("state", {}).get("terminated")
+        if container["name"] == CONTAINER and ended and not ended["exitCode"]:
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(ended.get("message", ""), type=Calibrated)
+    return None

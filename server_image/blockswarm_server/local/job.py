@@ -1,0 +1,66 @@
+"""A calibration as a local process. One that is killed starts again and resumes; one that reports an error does not."""
+
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import msgspec
+
+from blockswarm_operator.control import Calibrated, JobSettings, Progress
+from blockswarm_operator.observation import Job, Trouble
+from blockswarm_operator.settings import calibration_settings
+from blockswarm_operator.spec import Spec
+from blockswarm_operator.status import Reason
+from blockswarm_server.local.process import Process
+from blockswarm_server.local.warden import Warden
+
+KILLS = 3  # it is not started again after so many
+
+_NO_GPU = Trouble(Reason.UNSCHEDULABLE, "the running servers hold every GPU")
+
+
+class LocalJob:
+    def __init__(self, name: str, spec: Spec, folder: Path, probe_port: int) -> None:
+        self.name, self.uid, self.spec = name, secrets.token_hex(4), spec
+        self.process: Process | None = None  # None until a device is free
+        self._log, self._result_file = folder / f"{name}.log", folder / f"{name}.{self.uid}.json"
+        self._result: Calibrated | None = None
+        self._failure: Trouble | None = None
+        self._kills = 0
+        store = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "blockswarm", "calibrated").expanduser()
+        self.settings = JobSettings(
+            calibration=calibration_settings(spec),
+            store=str(store),
+            probe_port=probe_port,
+            result_file=str(self._result_file),
+        )
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.running
+
+    def start(self, environment: Callable[[], Mapping[str, str]], warden: Warden) -> None:
+        self.process = Process("calibrate", self._log, environment, warden)
+
+    def tend(self) -> None:
+        if not (self.process and (crash := self.process.tend())):
+            return
+        if crash.status == 0:
+            self._result = msgspec.json.decode(self._result_file.read_bytes(), type=Calibrated)
+        elif crash.status > 0 or (self._kills + 1) == KILLS:
+            self._failure = Trouble(Reason.CALIBRATION_FAILED, crash.cause)
+        else:
+            self._kills += 1
+            return
+        self.process.stop(0)
+
+    def read(self, progress: Progress | None) -> Job:
+        return Job(
+            name=self.name,
+            uid=self.uid,
+            progress=progress,
+            succeeded=self._result is not None,
+            result=self._result,
+            trouble=self._failure if self.process else _NO_GPU,
+        )

@@ -1,0 +1,30 @@
+"""Small calibrations, in this process."""
+
+import hashlib
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from blockswarm_operator.control import CalibrationSettings
+from blockswarm_server.calibration.pipeline import calibrate
+
+TEXT = "\n".join(topics.values())[:60_000].strip()
+
+
+def settings(model, dataset, **fields):
+    small = {"samples": 16, "sequence_length": 48, "device": "cpu", "tuned": False}
+    return CalibrationSettings(model=str(model), dataset=str(dataset), **small | fields)
+
+
+def run(model, dataset, output, report=lambda progress: None, **fields):
+    return calibrate(settings(model, dataset, **fields), lambda digest: Path(output), report)
+
+
+def content(folder):
+    return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in Path(folder).glob("[!.]*")}
+
+
+def spec(model, dataset, **fields):
+    calibration = {"dataset": str(dataset), "samples": 16, "sequenceLength": 48} | fields
+    quantization = {"type": "int4", "calibration": calibration}
+    servers = {"device": "cpu"}
+    return {"model": {"name": str(model)}, "quantization": quantization, "servers": servers, "engine": {"tuned": False}}

@@ -2,7 +2,6 @@
 
 import json
 import re
-from urllib.request import urlopen
 
 import pytest
 import yaml
@@ -16,6 +15,10 @@ pytestmark = [pytest.mark.cluster, pytest.mark.timeout(3600)]  # with --images, 
 EXAMPLE = yaml.safe_load((ROOT / "examples/modelswarm.yaml").read_text())
 MODEL = EXAMPLE["spec"]["model"]["name"]
 PROMPT = "The capital of France is"
+SCRAPE = """
+import socket, urllib.request
+print(urllib.request.urlopen(f"http://{socket.gethostname()}:9000/metrics").read().decode())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -70,10 +73,8 @@ def test_a_k8s_address_needs_only_the_kubeconfig(stage, monkeypatch):
 
 
 def test_the_dashboard_asks_only_for_metrics_that_the_pods_export(stage):
-    exported = ""
-    for pod in stage.list("pods", "--selector=app.kubernetes.io/name=blockswarm"):
-        with stage.port_forward(f"pod/{pod['metadata']['name']}", 9000) as url, urlopen(f"{url}/metrics") as response:
-            exported += response.read().decode()
+    pods = stage.kubectl("get", "pods", "--selector=app.kubernetes.io/name=blockswarm", "--output=name").split()
+    exported = "".join(stage.kubectl("exec", pod, "--", "python", "-c", SCRAPE) for pod in pods)
     stage.install({"monitoring": {"dashboard": True}})
     dashboard = json.loads(stage.get("configmap/blockswarm-operator")["data"]["blockswarm.json"])
     asked = set(re.findall(r"blockswarm_\w+", json.dumps([panel["targets"] for panel in dashboard["panels"]])))

@@ -71,7 +71,7 @@ def fetch(source: str, revision: str, files: Iterable[str]) -> Path:
             raise CheckpointError("ModelNotFound", message) from None
         raise CheckpointError("LoadFailed", f"cannot fetch {source}: {cause}") from error
     if damaged := drop_damaged(source, folder):
-        message = f"the cached {', '.join(damaged)} of {source} was damaged; the next try fetches it again"
+        message = f"the cache held damaged files of {source}: {', '.join(damaged)}; the next try fetches them again"
         raise CheckpointError("LoadFailed", message)
     return folder
 

@@ -7,7 +7,8 @@ import signal
 import pytest
 from playwright.sync_api import Error, expect
 
-from tests.api.oracle import Oracle, save_adapter
+from tests.api.oracle import Oracle
+from tests.support.adapters import peft_adapter
 from tests.support.swarm import LocalSwarm
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -15,7 +16,9 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 @pytest.fixture(scope="module")
 def adapter(tiny_llama, tmp_path_factory):
-    return save_adapter(tiny_llama, tmp_path_factory.mktemp("adapter"))
+    folder = str(tmp_path_factory.mktemp("adapter"))
+    peft_adapter(tiny_llama, folder, lora_alpha=64, target_modules=["v_proj", "down_proj"])
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +46,7 @@ def drawn(bar, blocks):
 
 
 def server_like(model, name, span, **fields):
-    return model | {"name": name, "start": span[0], "end": span[1], "assigned": span, "plain_reason": None} | fields
+    return model | {"name": name, "start": span[0], "end": span[1], "assigned": span, "held": span} | fields
 
 
 def ask(page, text, tokens):
@@ -92,7 +95,7 @@ def accepts(page, swarm, token):
 
 def test_the_map_follows_a_move_and_names_the_blocks_that_it_leaves_missing(page, swarm):
     visit(page, swarm)
-    assert [drawn(bar, 6) for bar in page.locator("#map .held").all()] == [(0, 4), (4, 6)]
+    assert [drawn(bar, 6) for bar in page.locator("#map .served").all()] == [(0, 4), (4, 6)]
 
     swarm.servers[0].assign((0, 2))
     expect(page.locator("#notices")).to_contain_text("Blocks 2:4 are missing: no server is assigned to them")
@@ -104,7 +107,7 @@ def test_the_map_follows_a_move_and_names_the_blocks_that_it_leaves_missing(page
     expect(page.get_by_role("log")).to_contain_text("Every block is served")
     expect(page.get_by_role("log")).to_contain_text("server-0 is moving from 0:4 to 0:2")
     expect(page.get_by_role("log")).to_contain_text("server-0 serves 0:4")
-    assert drawn(row(page, "server-0").locator(".held"), 6) == (0, 4)
+    assert drawn(row(page, "server-0").locator(".served"), 6) == (0, 4)
 
 
 def test_answers_are_the_models_own_in_a_chat_as_raw_text_and_with_an_adapter(page, swarm, tiny_llama, adapter):
@@ -189,15 +192,18 @@ def test_loading_draining_and_the_bottleneck_are_drawn(page, swarm):
     visit(page, swarm, status)
     expect(page.locator("#verdict")).to_have_text("Blocks 4:6 are the bottleneck.")
 
+    shard = {"file": "model.safetensors", "done": 1, "size": 4}
     status["bottleneck"] = [0, 6]
     status["servers"] = [
         first | {"state": "draining"},
-        server_like(first, "new", [1, 2], state="loading", assigned=[1, 6]),
+        server_like(first, "new", [1, 2], state="loading", assigned=[1, 6], held=[0, 3]),
+        server_like(first, "cold", [0, 0], state="loading", assigned=[0, 6], download=shard),
         server_like(first, "spare", [0, 0], state="loading"),
     ]
-    expect(page.locator("#map td.state")).to_have_text(["draining", "loading 1/5", "waiting"])
+    expect(page.locator("#map td.state")).to_have_text(["draining", "loading 2/5", "download 25%", "waiting"])
     expect(page.locator("#verdict")).to_contain_text("Balanced")
-    assert [drawn(row(page, "new").locator(bar), 6) for bar in (".held", ".assigned")] == [(1, 2), (1, 6)]
+    bars = [row(page, "new").locator(kind) for kind in (".served", ".loaded", ".assigned")]
+    assert [drawn(bar, 6) for bar in bars] == [(1, 2), (1, 3), (1, 6)]
     for event in ("server-1 left with blocks 4:6", "server-0 is draining", "new joined", "new is loading 1:6"):
         expect(page.get_by_role("log")).to_contain_text(event)
 
@@ -225,7 +231,7 @@ def test_sixty_servers_fit_any_window_in_light_and_dark(page, swarm):
         page.set_viewport_size({"width": width, "height": 900})
         page.emulate_media(color_scheme=scheme)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
-        assert drawn(row(page, names[59]).locator(".held"), 126) == (118, 126)
+        assert drawn(row(page, names[59]).locator(".served"), 126) == (118, 126)
         assert page.locator("#map .name").evaluate_all("all => all.every(n => n.scrollWidth <= n.clientWidth)")
         backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2

@@ -20,13 +20,13 @@ export function drawFigures(status) {
   const missing = total(status.missing, size);
   const fewest = Math.min(...copies(status).map((run) => run.holders));
   const redundancy = missing ? `${number(missing)} missing` : `at least ${count(fewest, "copy", "copies")} of each`;
-  figure("#coverage", number(blocks - missing), `of ${blocks || "?"}`, blocks ? redundancy : "the model is not read yet");
+  if (!blocks) figure("#coverage", "–", "", "no server has the model");
+  else figure("#coverage", number(blocks - missing), `of ${blocks}`, redundancy);
   $("#coverage").classList.toggle("bad", !status.ready);
 
   const others = ["failed", "loading", "draining", "waiting"].filter(inState);
-  const traffic = `${count(load("sessions"), "session")}, ${number(load("queued"))} queued`;
-  const states = others.map((state) => `${inState(state)} ${state}`).join(", ");
-  figure("#servers", number(inState("serving")), `of ${servers.length}`, states || traffic);
+  const states = others.map((state) => `${inState(state)}\u00a0${state}`).join(", ");
+  figure("#servers", number(inState("serving")), `of ${servers.length}`, states || `${count(load("queued"), "call")} queued`);
 
   const [fullest] = servers.filter((server) => server.load.cache_tokens).sort((a, b) => cacheUse(b) - cacheUse(a));
   if (!fullest) figure("#cache", "–", "", "");
@@ -48,5 +48,5 @@ function chart(rate) {
   const line = samples.map((sample) => `${1 - age(sample)},${1 - sample.rate / (peak || 1)}`).join(" ");
   $("#throughput polyline").setAttribute("points", line);
   $("#throughput polygon").setAttribute("points", `${1 - age(samples[0])},1 ${line} 1,1`);
-  setText($("#throughput figcaption"), `peak ${number(peak)} in ${CHART_MINUTES} min`);
+  setText($("#throughput figcaption"), `last ${CHART_MINUTES} min, peak ${number(peak)}`);
 }

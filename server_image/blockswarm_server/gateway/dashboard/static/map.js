@@ -1,7 +1,7 @@
 // The table of servers and their blocks. Rows last from one status to the next, so that a move is seen to slide.
 
 import { $, element, setChildren, setText } from "./dom.js";
-import { bottleneck, cacheUse, copies, held, identity, size, stateOf } from "./status.js";
+import { bottleneck, cacheUse, copies, identity, loaded, served, size, stateOf } from "./status.js";
 import { count, number, percent, range } from "./words.js";
 
 const ROOMY_SERVERS = 12;
@@ -43,19 +43,20 @@ function ticks(blocks) {
 
 function run({ span, holders }) {
   const node = element("span", holders ? "" : "missing", element("b", "", holders));
+  node.style.setProperty("--copies", holders);
   node.title = `Blocks ${range(span)}: ${count(holders, "copy", "copies")}`;
   return place(node, span);
 }
 
 function row(known, server) {
   const node = known ?? $("tr", $("#server").content).cloneNode(true);
-  const { load, assigned } = server;
+  const { load, assigned, download } = server;
   const state = stateOf(server);
-  const span = held(server);
+  const span = served(server);
   const cells = {
     name: server.name,
     span: size(assigned) ? range(assigned) : "–",
-    state: state === "loading" ? `loading ${size(span)}/${size(assigned)}` : state,
+    state: state === "loading" ? progress(server) : state,
     speed: server.speed ? number(server.speed) : "–",
     sessions: number(load.sessions),
     queued: number(load.queued),
@@ -64,10 +65,17 @@ function row(known, server) {
   for (const [cell, text] of Object.entries(cells)) setText($(`.${cell}`, node), text);
   node.dataset.state = state;
   node.style.setProperty("--used", cacheUse(server));
+  $(".state", node).title = server.problem?.message ?? download?.file ?? "";
   $(".cache", node).title = `${number(load.free_tokens)} of ${number(load.cache_tokens)} tokens are free`;
   place($(".assigned", node), assigned);
-  place($(".held", node), size(span) ? span : [assigned[0], assigned[0]]);
+  place($(".loaded", node), loaded(server));
+  place($(".served", node), size(span) ? span : [assigned[0], assigned[0]]);
   return node;
+}
+
+function progress(server) {
+  if (server.download?.size) return `download ${percent(server.download.done / server.download.size)}`;
+  return `loading ${size(loaded(server))}/${size(server.assigned)}`;
 }
 
 /** The style sheet turns block numbers into positions. */

@@ -4,7 +4,10 @@ import { count, range, some } from "./words.js";
 
 export const size = ([start, end]) => end - start;
 
-export const held = (server) => [server.start, server.end];
+export const served = (server) => [server.start, server.end];
+
+/** How much of its assignment a server has in memory. */
+export const loaded = (server) => common(server.held, server.assigned);
 
 /** A server that comes back under its name is another server. */
 export const identity = (server) => `${server.name} ${server.pid}`;
@@ -28,7 +31,7 @@ export function copies(status) {
   const runs = [];
   for (let block = 0; block < status.blocks; block++) {
     const has = (span) => overlap(span, [block, block + 1]);
-    const holders = status.missing.some(has) ? 0 : status.servers.map(held).filter(has).length;
+    const holders = status.missing.some(has) ? 0 : status.servers.map(served).filter(has).length;
     if (runs.at(-1)?.holders === holders) runs.at(-1).span[1]++;
     else runs.push({ span: [block, block + 1], holders });
   }
@@ -73,8 +76,8 @@ export function changes(before, after) {
 }
 
 function departure(server) {
-  if (server.state === "draining" || !size(held(server))) return ["quiet", `${server.name} left`];
-  return ["bad", `${server.name} left with blocks ${range(held(server))}`];
+  if (server.state === "draining" || !size(served(server))) return ["quiet", `${server.name} left`];
+  return ["bad", `${server.name} left with blocks ${range(served(server))}`];
 }
 
 function* progress(was, server) {
@@ -82,14 +85,16 @@ function* progress(was, server) {
   const from = was?.assigned ?? [0, 0];
   const moved = range(from) !== range(assigned);
   if (!was) yield ["quiet", `${name} joined`];
-  if (moved && size(from) && size(assigned)) {
-    yield ["busy", `${name} is moving from ${range(from)} to ${range(assigned)}`];
-  } else if (moved && size(from)) yield ["busy", `${name} is giving up ${range(from)}`];
-  else if (moved && size(assigned)) yield ["busy", `${name} is loading ${range(assigned)}`];
+  if (moved && (size(from) || size(assigned))) yield ["busy", `${name} is ${move(from, assigned)}`];
   if (problem && problem.reason !== was?.problem?.reason) yield ["bad", `${name} failed: ${problem.reason}`];
   if (was?.problem && !problem) yield ["good", `${name} recovered`];
-  if (state === "serving" && (moved || was?.state !== state)) yield ["good", `${name} serves ${range(held(server))}`];
+  if (state === "serving" && (moved || was?.state !== state)) yield ["good", `${name} serves ${range(served(server))}`];
   if (state === "draining" && was?.state !== state) yield ["busy", `${name} is draining`];
+}
+
+function move(from, to) {
+  if (!size(from)) return `loading ${range(to)}`;
+  return size(to) ? `moving from ${range(from)} to ${range(to)}` : `giving up ${range(from)}`;
 }
 
 function whyMissing(span, servers) {
@@ -99,6 +104,12 @@ function whyMissing(span, servers) {
   return some(causes) || "no server is assigned to them; one was lost, or the servers have too little room";
 }
 
-const overlap = (one, other) => Math.max(one[0], other[0]) < Math.min(one[1], other[1]);
+/** If there is nothing in common, an empty span at the start of `other`. */
+function common(one, other) {
+  const span = [Math.max(one[0], other[0]), Math.min(one[1], other[1])];
+  return size(span) > 0 ? span : [other[0], other[0]];
+}
+
+const overlap = (one, other) => size(common(one, other)) > 0;
 
 const without = (names, others) => names.filter((name) => !others.includes(name));

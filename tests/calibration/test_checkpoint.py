@@ -125,3 +125,20 @@ def test_models_that_cannot_be_calibrated_are_refused_by_cause(calibrated, text,
     with pytest.raises(SwarmError, match="no tokenizer"):
         run(source, text, tmp_path / "out", format="int8")
     assert not (tmp_path / "out").exists()
+
+
+def add_vision(folder):
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    config.write_text(json.dumps({"model_type": "gemma3", "text_config": json.loads(config.read_bytes())}))
+    tensors = {f"language_model.{name}": tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors | {"vision_tower.weight": torch.ones(1)}, weights, {"format": "pt"})
+
+
+async def test_of_a_multimodal_gemma_the_language_model_is_written(tmp_path, text):
+    source = tiny_checkpoint(tmp_path / "source", "gemma3_text")
+    expected = run(source, text, tmp_path / "expected")
+    add_vision(Path(source))
+    result = run(source, text, tmp_path / "out")
+    assert result.perplexity == expected.perplexity
+    with Engines(result.folder, THIRDS) as engines:
+        await assert_matches(engines, stock(result.folder))

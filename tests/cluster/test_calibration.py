@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from blockswarm import Swarm
+from blockswarm_operator.kube.pods import GPU
 from tests.cluster.cluster import CommandFailed, wait_for
 from tests.cluster.stage import installed
 
@@ -36,7 +37,8 @@ def cache(stage):
 
 
 def manifest(stage, dataset="/cache/text.txt", device="cpu"):
-    calibration = {"dataset": dataset, "samples": 16, "sequenceLength": 48, "template": stage.template("calibrate")}
+    template = stage.template("calibrate", resources={"limits": {GPU: "99"}} if device == "cuda" else {})
+    calibration = {"dataset": dataset, "samples": 16, "sequenceLength": 48, "template": template}
     spec = {
         "model": {"name": "/cache/model"},
         "quantization": {"type": "int4", "calibration": calibration},

@@ -2,9 +2,10 @@
 
 import pytest
 
-from blockswarm_operator.control import Problem
+from blockswarm_operator.control import Download, Problem, Report
 from blockswarm_operator.reconcile import refuse
 from blockswarm_operator.status import ConditionType, Reason, Status
+from blockswarm_operator.wording import progress
 from tests.control.cluster import Cluster, Gpu
 
 HALVES = {"replicas": 2, "maxBlocks": 15}
@@ -31,6 +32,15 @@ def test_a_healthy_swarm():
     assert (status["coverage"], status["capacity"], status["tokensPerSecond"]) == ("30/30", 100, 42)
     assert status["bottleneck"] == "blocks 0:15 on smol-server-0"
     assert not [event for event in cluster.events if event.warning]
+
+
+def test_a_server_shows_its_progress_in_few_steps_and_only_while_it_loads():
+    cluster = Cluster(servers=HALVES)
+    shown = [server.progress for _ in range(30) for server in cluster.run(1).status.servers[:1]]
+    assert {None} < set(shown) <= {None, "25% loaded", "50% loaded", "75% loaded", "100% loaded"} and not shown[-1]
+    download = Download("model-2.safetensors", 1_700_000_000, 4_900_000_000)
+    report = Report(name="a", incarnation="b", pid=1, state="loading", download=download)
+    assert progress(report) == "downloading model-2.safetensors, 30% of 4,900 MB"
 
 
 def test_ready_goes_from_starting_through_loading_to_serving():

@@ -1,0 +1,61 @@
+"""What `pip install` gets: the files of the wheel, and the requirements of each extra."""
+
+import ast
+import re
+import sys
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from hatchling.builders.wheel import WheelBuilder
+
+ROOT = Path(__file__).parents[2]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+PACKAGES = [ROOT / "client/blockswarm", ROOT / "server_image/blockswarm_server", ROOT / "operator/blockswarm_operator"]
+CLIENT, SERVER, OPERATOR = ({*package.rglob("*.py")} for package in PACKAGES)
+
+
+def required(requirements):
+    return {re.match(r"[-\w]+", each)[0].replace("-", "_").replace("pyyaml", "yaml") for each in requirements}
+
+
+def imported(files):
+    names = set()
+    for node in (node for file in files for node in ast.walk(ast.parse(file.read_bytes()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module]
+            names |= {module.partition(".")[0] for module in modules}
+    return names - sys.stdlib_module_names - {package.name for package in PACKAGES}
+
+
+def test_the_client_requires_what_it_imports():
+    assert required(PROJECT["dependencies"]) == imported(CLIENT)
+
+
+def test_the_server_extra_adds_what_the_server_and_the_reconciler_import():
+    reconciler = {file for file in OPERATOR if "kube" not in file.parent.name and file.name != "command.py"}
+    with_torch = {"triton"}  # a CUDA build of torch brings the one version that it works with
+    needed = imported(SERVER | reconciler) - imported(CLIENT) - with_torch
+    assert required(PROJECT["optional-dependencies"]["server"]) == needed
+
+
+def test_the_operator_extra_is_complete_by_itself():
+    assert required(PROJECT["optional-dependencies"]["operator"]) == imported(OPERATOR)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    (path,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path_factory.mktemp("dist")), versions=["standard"])
+    with zipfile.ZipFile(path) as wheel:
+        return {name for name in wheel.namelist() if ".dist-info/" not in name}
+
+
+def test_the_wheel_holds_the_three_packages_whole_and_nothing_else(wheel):
+    files = [(package, file) for package in PACKAGES for file in package.rglob("*") if file.is_file()]
+    assert wheel == {file.relative_to(package.parent).as_posix() for package, file in files if file.suffix != ".pyc"}
+
+
+def test_every_entry_point_is_in_the_wheel(wheel):
+    for group in PROJECT["scripts"], *PROJECT["entry-points"].values():
+        assert {target.partition(":")[0].replace(".", "/") + ".py" for target in group.values()} <= wheel

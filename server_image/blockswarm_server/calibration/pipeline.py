@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 
 METHOD = 1  # raise it when the same inputs would give other weights
 BATCH_TOKENS = {"cpu": 2048, "cuda": 8192}
-LOGIT_ROWS = 256
+LOGIT_ROWS = 32  # logits are wide: more at once would set the peak of memory
 CPU = torch.device("cpu")
 
 

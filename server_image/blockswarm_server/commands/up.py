@@ -41,7 +41,8 @@ def _show_how_to_use(supervisor: Supervisor, began: float) -> None:
     token = f" {TOKEN_VARIABLE}={supervisor.token}" if supervisor.token_is_new else ""
     print(f"\nReady at {supervisor.url} after {time.monotonic() - began:.0f} s. In another terminal:\n")
     print(f"  export {URL_VARIABLE}={supervisor.url}{token}")
-    print("  blockswarm chat\n", flush=True)
+    print("  blockswarm chat\n")
+    print("Or open that address in a browser.\n", flush=True)
 
 
 def _say(line: str) -> None:

@@ -6,17 +6,14 @@ Everything listens on loopback. Keys, assignments and logs are in a folder that 
 import asyncio
 import os
 import secrets
-import socket
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
 from blockswarm.address import TOKEN_VARIABLE
-from blockswarm.errors import SwarmError
 from blockswarm_operator.control import HOST_VARIABLE, NAME_VARIABLE, SETTINGS_VARIABLE, MeshSettings
 from blockswarm_operator.observation import Pod, Trouble
 from blockswarm_operator.settings import gateway_settings, server_settings
@@ -25,6 +22,7 @@ from blockswarm_operator.status import Reason
 from blockswarm_operator.steps import Assign, CreateJob, CreatePod, DeleteJob, DeletePod, Protect
 from blockswarm_server.local.devices import Slot, find_slot
 from blockswarm_server.local.job import LocalJob
+from blockswarm_server.local.ports import Ports
 from blockswarm_server.local.process import Crash, Process
 from blockswarm_server.local.warden import Warden
 
@@ -46,7 +44,8 @@ class _Server:
 
 class Machine:
     def __init__(self, port: int, token: str, gpus: Sequence[str]) -> None:
-        self.port = _claim(port)
+        self._ports = Ports(HOST)
+        self.port = self._ports.reserve("clients", port)
         self.folder = Path(tempfile.mkdtemp(prefix="blockswarm-"))
         self._warden = Warden(self.folder)
         self._gpus = gpus
@@ -56,7 +55,7 @@ class Machine:
         self._gateway_options: object = None
         self._write("token", token.encode())
         self._write("key", secrets.token_urlsafe(32).encode())
-        mesh_port, probe_port = _free_ports(2)
+        mesh_port, probe_port = self._ports.reserve("gateway"), self._ports.reserve("gateway")
         seeds, key_file = (f"{HOST}:{mesh_port}",), str(self.folder / "key")
         self.gateway_mesh = MeshSettings(
             key_file=key_file, seeds=seeds, port=mesh_port, dht_port=0, probe_port=probe_port
@@ -80,6 +79,7 @@ class Machine:
                 yield name, crash
             if server.pod.terminating and not (server.process and server.process.running):
                 del self._servers[name]
+                self._ports.free(server.pod.uid)
             elif server.process is None:
                 self._schedule(server)
         for job in self.jobs.values():
@@ -89,7 +89,7 @@ class Machine:
 
     def take_job(self, step: CreateJob | DeleteJob, spec: Spec) -> None:
         if isinstance(step, CreateJob):
-            self.jobs[step.name] = LocalJob(step.name, spec, self.folder, *_free_ports(1))
+            self.jobs[step.name] = LocalJob(step.name, spec, self.folder, self._ports.reserve(step.name))
         elif process := self.jobs.pop(step.name).process:
             process.stop(0)  # it can be ended at any moment
             while process.running:
@@ -126,6 +126,7 @@ class Machine:
                     process.tend()
         finally:
             self._warden.close()
+            self._ports.close()
 
     def _tend_gateway(self, manifest: Manifest) -> None:
         """A gateway reads its settings once, so an edit of them replaces it."""
@@ -147,8 +148,9 @@ class Machine:
         if slot is None:
             return
 
+        port, server.probe_port = self._ports.reserve(pod.uid), self._ports.reserve(pod.uid)
+
         def environment() -> dict[str, str]:
-            port, server.probe_port = _free_ports(2)
             settings = server_settings(
                 server.spec,
                 pod.pool,
@@ -189,18 +191,3 @@ def _environment(name: str, settings: msgspec.Struct, gpu: str | None = None) ->
     own = {SETTINGS_VARIABLE: msgspec.json.encode(settings).decode(), NAME_VARIABLE: name, HOST_VARIABLE: HOST}
     inherited = {key: value for key, value in os.environ.items() if key != TOKEN_VARIABLE}
     return defaults | inherited | own | {"CUDA_VISIBLE_DEVICES": gpu or ""}
-
-
-def _claim(port: int) -> int:
-    """Fails now, and clearly, if the gateway could not listen there. 0 takes any port."""
-    try:
-        with socket.create_server((HOST, port)) as listener:
-            return int(listener.getsockname()[1])
-    except OSError as error:
-        reason = os.strerror(error.errno or 0).lower()
-        raise SwarmError(f"cannot listen on {HOST}:{port}: {reason}; choose another with --port") from None
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]

@@ -15,6 +15,7 @@ ABANDONED_SECONDS = 600.0  # without a write; the cache is shared, so a newer pa
 
 def download(repository: str, snapshot: Path, file: str, on_progress: Callable[[int, int], None]) -> None:
     """Adds a file to a snapshot of the cache. `on_progress` gets the bytes that have come, and their total."""
+    furthest = 0  # Xet has two bars, one for the network and one for the disk
 
     class Bar(tqdm):
         def __init__(self, *, total: int | None, **options: Any) -> None:
@@ -23,9 +24,11 @@ def download(repository: str, snapshot: Path, file: str, on_progress: Callable[[
             on_progress(0, self._size)
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             super().update(n)
             self._done += int(n or 0)
-            on_progress(self._done, self._size)
+            furthest = max(furthest, self._done)
+            on_progress(furthest, self._size)
 
     for part in snapshot.parent.with_name("blobs").glob("*.incomplete"):
         with suppress(OSError):

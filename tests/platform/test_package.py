@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
+from blockswarm.cli import main
+
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 PACKAGES = [ROOT / "client/blockswarm", ROOT / "server_image/blockswarm_server", ROOT / "operator/blockswarm_operator"]
@@ -59,3 +61,11 @@ def test_the_wheel_holds_the_three_packages_whole_and_nothing_else(wheel):
 def test_every_entry_point_is_in_the_wheel(wheel):
     for group in PROJECT["scripts"], *PROJECT["entry-points"].values():
         assert {target.partition(":")[0].replace(".", "/") + ".py" for target in group.values()} <= wheel
+
+
+@pytest.mark.parametrize("command", [["up"], ["generate", "Hello"]])
+def test_a_swarm_is_not_started_without_the_server_extra(command, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "hivemind", None)
+    assert main([*command, "-f", str(ROOT / "examples/modelswarm.yaml")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert 'pip install ".[server]"' in line

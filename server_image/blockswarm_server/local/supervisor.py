@@ -5,6 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
@@ -33,6 +34,8 @@ class Supervisor:
     """A `patient` one waits for an edit when its servers cannot cover the model; any other fails."""
 
     def __init__(self, path: Path, port: int, say: Callable[[str], None], patient: bool) -> None:
+        if find_spec("hivemind") is None:  # only the processes import it, and each would fail three times
+            raise ModuleNotFoundError(name="hivemind")
         gpus = find_gpus()
         self._manifest = FollowedManifest(path, gpus)
         self._say, self._patient = say, patient

@@ -9,7 +9,7 @@ import io
 import json
 import sys
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.cluster.cluster import HOME, ROOT, TESTCLUSTER, run
@@ -20,7 +20,7 @@ class Images:
     operator: str
     server: str
     next_server: str | None = None  # the same image under another name, to roll out
-    folders: tuple[Path, ...] = ()  # of this machine; pods see each at its own path
+    folders: dict[Path, Path] = field(default_factory=dict)  # from a path in the pod to one of this machine
     env: tuple[dict, ...] = ()
 
     @property
@@ -36,7 +36,7 @@ class Images:
 
     def claims(self, namespace):
         terms = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-        for i, path in enumerate(self.folders):
+        for i, path in enumerate(self.folders.values()):
             yield {
                 "apiVersion": "v1",
                 "kind": "PersistentVolume",
@@ -58,9 +58,9 @@ def checkout_images():
     archive.write_bytes(_empty_image(names))
     run(TESTCLUSTER, "load", archive)
     hub, env = _hub_cache()
-    wanted = {Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), ROOT, hub}
-    folders = tuple(sorted(path for path in wanted if not wanted.intersection(path.parents)))
-    return Images(names[0], names[0], names[1], folders, env)
+    wanted = {Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), ROOT}
+    folders = {path: path for path in sorted(wanted) if not wanted.intersection(path.parents)}
+    return Images(names[0], names[0], names[1], folders | hub, env)
 
 
 def built_images():
@@ -72,7 +72,7 @@ def built_images():
         run(TESTCLUSTER, "load", archive)
         archive.unlink()
     hub, env = _hub_cache()
-    return Images(**names, folders=(hub,), env=env)
+    return Images(**names, folders=hub, env=env)
 
 
 def _hub_cache():
@@ -80,10 +80,8 @@ def _hub_cache():
     from huggingface_hub.constants import HF_HUB_CACHE
 
     Path(HF_HUB_CACHE).mkdir(parents=True, exist_ok=True)
-    return Path(HF_HUB_CACHE), (
-        {"name": "HF_HUB_CACHE", "value": HF_HUB_CACHE},
-        {"name": "HF_HUB_OFFLINE", "value": "1"},
-    )
+    env = {"name": "HF_HUB_CACHE", "value": "/hub"}, {"name": "HF_HUB_OFFLINE", "value": "1"}
+    return {Path("/hub"): Path(HF_HUB_CACHE)}, env  # not at its own path, since an image's /root is private
 
 
 def _empty_image(names):

@@ -108,6 +108,7 @@ class Sample(Message, frozen=True):
     top: Count = 0
     history: Array | None = None  # for penalties: every token of the sequence, this step's included
     prompt_length: Count = 0  # where the output starts in `history`
+    logprobs: bool = True  # False saves a pass over the vocabulary
 
 
 Output = Hidden | Logits | Score | Sample

@@ -1,13 +1,18 @@
 """What this process really has: its device, the dtypes that it runs, and the memory and cores that limits leave."""
 
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
 from typing import Any
 
 import torch
 
 _CGROUP = Path("/sys/fs/cgroup")
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. By default each batch's activations go back to the system,
+# and the next batch pays a page fault for every 4 KiB of its own.
+_MALLOC_OPTIONS = {-1: 256 << 20, -2: 64 << 20, -3: 32 << 20}
 
 
 def dtypes(device: torch.device) -> tuple[str, ...]:
@@ -43,6 +48,9 @@ def claim(device: torch.device) -> None:
     torch.set_num_threads(max(1, int(min(torch.get_num_threads(), cpu_quota()))))
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
+    elif platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _limits(name: str) -> list[int]:

@@ -16,8 +16,10 @@ def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) ->
     """`logits` has each wish's rows in turn. A wish comes with its sequence's length."""
     if all(isinstance(output, Logits) for output, _ in wishes):
         return [Result(logits=Array.of(rows)) for rows in logits.split([output.last for output, _ in wishes])]
-    logprobs = logits.log_softmax(-1, dtype=torch.float32)
-    tokens, first = _argmax(logprobs), 0
+    scored = any(isinstance(output, Score) or (isinstance(output, Sample) and output.logprobs) for output, _ in wishes)
+    scores = logits.log_softmax(-1, dtype=torch.float32) if scored else logits.float()
+    tokens, first = _argmax(scores), 0
+    peaks = _at(scores, tokens)  # a NaN counts as the largest
     draws: dict[int, tuple[Sample, int]] = {}  # by row, with the position of the token to be drawn
     for output, length in wishes:
         if isinstance(output, Score):
@@ -28,7 +30,7 @@ def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) ->
     if draws:
         for row, token in zip(draws, _draw(logits[list(draws)].float(), list(draws.values())), strict=True):
             tokens[row] = token
-    chosen = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None]).view(-1).tolist()
+    chosen = _at(scores, tokens) if scored else []
 
     results: list[Result | Failure] = []
     first = 0
@@ -36,11 +38,17 @@ def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) ->
         rows = slice(first, first := first + output.last)
         if isinstance(output, Logits):
             results.append(Result(logits=Array.of(logits[rows])))
-        elif any(map(math.isnan, chosen[rows])):
+        elif not all(map(math.isfinite, peaks[rows])):
             results.append(Failure("the model's logits are not numbers; its dtype or adapter overflows", "internal"))
+        elif isinstance(output, Sample) and not output.logprobs:
+            results.append(Result(tokens=tokens[rows]))
         else:
-            results.append(Result(tokens=tokens[rows], logprobs=chosen[rows], top=_top(logprobs, rows, output.top)))
+            results.append(Result(tokens=tokens[rows], logprobs=chosen[rows], top=_top(scores, rows, output.top)))
     return results
+
+
+def _at(scores: Tensor, tokens: list[int]) -> list[float]:
+    return (scores if scores.is_cuda else scores.numpy())[list(range(len(tokens))), tokens].tolist()
 
 
 def _argmax(scores: Tensor) -> list[int]:

@@ -6,6 +6,7 @@ leaves the text as it would have been.
 """
 
 import asyncio
+import math
 import secrets
 from collections.abc import Callable
 from contextlib import closing
@@ -39,7 +40,8 @@ class Prompt:
 class Generation:
     """Continues each of a request's prompts. Constructing it checks the request.
 
-    `top` asks for alternatives to each token, and `echo` for the log-probabilities of the prompts' own tokens.
+    `top` asks for that many alternatives to each token; with None not even a token's own log-probability is computed.
+    `echo` asks for the log-probabilities of the prompts' tokens.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Generation:
         prompts: list[Prompt],
         options: Options,
         limit: int | None,
-        top: int = 0,
+        top: int | None = 0,
         echo: bool = False,
     ) -> None:
         target.vocabulary.check(list(options.logit_bias))
@@ -56,7 +58,7 @@ class Generation:
             target.check_length(len(prompt.tokens), 1 if limit is None else limit, "completion")
             target.vocabulary.check(prompt.received)
         self._target, self._prompts, self._options = target, prompts, options
-        self._limit, self._top, self._echo = limit, top, echo
+        self._limit, self._top, self._scored, self._echo = limit, top or 0, top is not None, echo
         self._seed = secrets.randbits(63) if options.seed is None else options.seed
 
     async def run(self, emit: Emit) -> None:
@@ -88,7 +90,7 @@ class Generation:
         transcript = self._transcript(prompt)
         tokens = [*prompt.tokens, *prompt.received]
         sampling = self._sampling(prompt.draw)
-        plain = None if sampling.penalizes else Sample(sampling, top=self._top)
+        plain = None if sampling.penalizes else Sample(sampling, top=self._top, logprobs=self._scored)
         drafter = Drafter(tokens) if backend.settings.speculation else None
 
         inputs, echoed = tokens[:], Result()
@@ -103,10 +105,10 @@ class Generation:
             sample = plain
             if draft or not sample:
                 history = None if plain else Array.of_tokens(tokens + draft)
-                sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens))
+                sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens), self._scored)
             began = perf_counter()
             result = await sequence.append(Array.of_tokens(inputs + draft), sample)
-            assert result.tokens and result.logprobs
+            assert result.tokens
             if first:
                 emit(Start(index, result.reused, echoed.logprobs, echoed.top))
                 started.set()
@@ -114,7 +116,8 @@ class Generation:
             for at, token in enumerate(result.tokens):
                 tokens.append(token)
                 top = result.top[at] if result.top else None
-                emit(Token(index, token, result.logprobs[at], transcript.add(token), top))
+                logprob = result.logprobs[at] if result.logprobs else math.nan
+                emit(Token(index, token, logprob, transcript.add(token), top))
                 if drafter:
                     drafter.add(token)
                 if transcript.reason or at == len(draft) or token != draft[at]:

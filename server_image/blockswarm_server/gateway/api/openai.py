@@ -43,7 +43,7 @@ class OpenAI:
         rows = [row or vocabulary.document_start for row in await vocabulary.encode(given, special=True)]
         logprobs = body.logprobs is not None
         generation = Generation(
-            target, _prompts(rows, body.n), body, body.max_tokens, body.logprobs or 0, body.echo and logprobs
+            target, _prompts(rows, body.n), body, body.max_tokens, body.logprobs, body.echo and logprobs
         )
         echoes = None
         if body.echo:
@@ -57,7 +57,9 @@ class OpenAI:
         conversation: list[int | ChatMessage] = [*body.messages]
         rows = await target.vocabulary.encode([conversation])
         limit = body.max_completion_tokens or body.max_tokens
-        generation = Generation(target, _prompts(rows, body.n), body, limit, body.top_logprobs)
+        generation = Generation(
+            target, _prompts(rows, body.n), body, limit, body.top_logprobs if body.logprobs else None
+        )
         return await Answer(body, rows, ChatChoices(target.vocabulary, body.logprobs)).send(request, generation)
 
     async def _target(self, body: Body) -> Target:

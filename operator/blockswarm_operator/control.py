@@ -134,6 +134,7 @@ class Report(Struct, frozen=True, kw_only=True):
     adapters: dict[str, str] = {}  # name to digest, for those that are resident
     adapter_errors: dict[str, str] = {}  # name to why it is not
     load: Load = Load()
+    takes_turns: bool = False  # with the other servers on its machine
     plain_reason: str | None = None  # why the server is on the plain path, if it is
     problem: Problem | None = None
 

@@ -15,6 +15,7 @@ from blockswarm.models.base import DistributedModel
 from blockswarm.models.batch import Batch
 from blockswarm.models.cache import RemoteCache
 from blockswarm.models.inference import InferenceSession
+from blockswarm.models.loss import causal_loss
 from blockswarm.models.threads import generation_threads
 
 
@@ -46,7 +47,7 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         logits = logits if counted else logits[:, logits_to_keep]
         loss = None
         if labels is not None:
-            loss = self.loss_function(logits, labels, logits.shape[-1], num_items_in_batch, shift_labels=shifted)
+            loss = causal_loss(logits, labels, shifted, num_items_in_batch)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=states)
 
     def generate(

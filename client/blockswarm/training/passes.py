@@ -33,7 +33,7 @@ def run(
     """`inputs` are each text's token ids or hidden states, and `prompts` is as in `Forward`."""
     status = blocks.swarm.status()
     routes = status["replicas"]
-    depth = max(1, ceil(len(status["servers"]) / routes))
+    depth = max(1, ceil(status["parallel"] / routes))  # of the servers that can compute at once
     pieces = cut(texts, routes * depth)
     if not pieces:
         return Outputs(torch.zeros(0, blocks.info.hidden_size), torch.zeros(0))

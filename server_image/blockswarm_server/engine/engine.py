@@ -102,6 +102,7 @@ class Engine:
             adapters=loader.adapters,
             adapter_errors=loader.adapter_errors,
             load=worker.load,
+            takes_turns=self._settings.turns_file is not None,
             plain_reason=loader.builder.plain_reason,
             problem=problem,
         )

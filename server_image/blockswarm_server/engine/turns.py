@@ -10,7 +10,8 @@ import os
 import time
 
 DOOR, TURN = 0, 1
-POLL_SECONDS = 0.001
+POLL_SECONDS = 0.002
+SLICE_SECONDS = 0.03  # a turn may last this long over several small pieces of work, since handing over has a cost
 PATIENCE_SECONDS = 1.0  # after this a holder counts as frozen, and is ignored until it lets go
 
 
@@ -18,9 +19,12 @@ class Turns:
     def __init__(self, path: str | None) -> None:
         self._file = None if path is None else os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
         self._refused_since: float | None = None
+        self._taken_at: float | None = None
 
     def take(self) -> bool:
         """Says whether this server may compute now. If not, it must ask again soon."""
+        if self._taken_at:
+            return True
         try:
             self._lock(DOOR, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._lock(TURN, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -31,10 +35,13 @@ class Turns:
         else:
             self._refused_since = None
         self._lock(DOOR, fcntl.LOCK_UN)
+        self._taken_at = time.monotonic()
         return True
 
-    def give_back(self) -> None:
-        self._lock(TURN, fcntl.LOCK_UN)
+    def give_back(self, has_more: bool) -> None:
+        if not (has_more and self._taken_at and time.monotonic() < self._taken_at + SLICE_SECONDS):
+            self._taken_at = None
+            self._lock(TURN, fcntl.LOCK_UN)
 
     def _lock(self, byte: int, operation: int) -> None:
         if self._file is not None:

@@ -154,7 +154,7 @@ class Worker:
                     self._due = time.monotonic() + self._patience
                     wait = self._turn()
                     self._due = math.inf
-                    self._turns.give_back()
+                    self._turns.give_back(has_more=bool(self._trainer.passes))
         except Exception:
             log.exception("the compute thread has failed")
             self._due = 0.0

@@ -67,6 +67,7 @@ def _overview(fleet: Fleet, settings: GatewaySettings) -> dict[str, object]:
         "blocks": info.blocks if info else 0,
         "ready": fleet.ready,
         "replicas": fleet.replicas,
+        "parallel": len({None if report.takes_turns else report.name for report in fleet.reports}),
         "missing": fleet.missing,
         **_capacity(fleet),
         "adapters": sorted(fleet.adapters),

@@ -10,7 +10,7 @@ run: .venv/.server
 	$(BIN)/blockswarm generate -f examples/modelswarm.yaml "$$PROMPT"
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check

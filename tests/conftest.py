@@ -1,8 +1,20 @@
+import os
+
 import pytest
 from hypothesis import settings
 
+# Test processes outnumber the cores, and idle OpenMP threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist a folder's tests go to one worker, since they share swarms or the cluster."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 @pytest.fixture(scope="session")

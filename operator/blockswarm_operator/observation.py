@@ -50,6 +50,7 @@ class Observation:
     generation: int  # rises with each edit of the spec
     image: str = ""  # the servers' default image
     pods: Sequence[Pod] = ()
+    taken_names: Sequence[str] = ()  # by pods that are not its servers, such as those of a deleted namesake
     reports: Mapping[str, Report] = field(default_factory=dict)  # by the uid of the pod that answered in this round
     jobs: Sequence[Job] = ()
     gateway_ready: bool = False

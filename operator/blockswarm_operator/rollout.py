@@ -123,7 +123,7 @@ class Rollout:
 
     def creations(self, earlier: Sequence[CreatePod]) -> list[CreatePod]:
         """A name that was asked for and has not appeared is asked for again, so a lagging list adds no pod."""
-        taken, steps = {server.name for server in self.servers}, []
+        taken, steps = {server.name for server in self.servers}.union(self.observation.taken_names), []
         for pool in self.pools:
             numbered = (f"{self.observation.name}-{pool.name}-{index}" for index in count())
             again = [step.name for step in earlier if step.pool == pool.name]

@@ -1,7 +1,7 @@
 """What the reconciler asks a shell to do.
 
-A shell takes a round's steps in order. When one fails it skips the rest but for Events, since later steps may rely on
-it; the next round asks again. Every step is safe to repeat.
+A shell takes a round's steps in order. When one is refused it skips the rest of that step's chain, and the next round
+asks again. Every step is safe to repeat.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from blockswarm_operator.status import Reason
 
 @dataclass(frozen=True)
 class CreatePod:
-    """Starts a server with no assignment. A pod that already has the name counts as success."""
+    """Starts a server with no assignment. No second pod of one name is ever made."""
 
     name: str
     pool: str
@@ -66,3 +66,12 @@ class Event:
 
 
 Step = CreatePod | DeletePod | Assign | Protect | CreateJob | DeleteJob | Event
+
+
+def chain_of(step: Step) -> tuple[str, ...]:
+    """A change to a pod may rely on those before it, and the new pods of one pool would all be refused alike."""
+    if isinstance(step, CreatePod):
+        return "pool", step.pool
+    if isinstance(step, CreateJob | DeleteJob):
+        return "job", step.name
+    return ("events",) if isinstance(step, Event) else ("pods",)

@@ -10,7 +10,7 @@ import pytest
 from blockswarm.protocol import ModelInfo
 from blockswarm_operator.control import Report, Room, Speed
 from blockswarm_operator.kube import worker as module
-from blockswarm_operator.kube.api import Unavailable
+from blockswarm_operator.kube.api import Refused, Unavailable
 from blockswarm_operator.kube.dependents import Installation
 from blockswarm_operator.kube.metrics import Metrics
 from blockswarm_operator.kube.templates import merge
@@ -30,6 +30,7 @@ class World:
         self.requests = Counter()
         self.rounds = 0
         self.down = False
+        self.refuses = lambda body: False
 
     def names(self, kind):
         return sorted(name for each, name in self.objects if each == kind)
@@ -45,11 +46,14 @@ class World:
 
     async def list(self, kind, namespace, selector):
         self.note("read")
-        gateway = {"metadata": {"labels": {"app.kubernetes.io/component": "gateway"}}, "status": READY}
+        labels = {"app.kubernetes.io/component": "gateway"}
+        gateway = {"metadata": {"name": "smol-gateway-a", "labels": labels}, "status": READY}
         return [gateway, *(self.objects[kind, name] for name in self.names(kind))]
 
     async def create(self, body):
         self.note("write")
+        if self.refuses(body):
+            raise Refused("exceeded quota")
         name = body["metadata"].get("name", uuid4().hex)
         self.objects[body["kind"], name] = merge(body, {"metadata": {"uid": uuid4().hex}, "status": READY})
 
@@ -129,6 +133,24 @@ async def test_a_swarm_is_not_ready_while_its_address_is_someone_elses(world, mo
     ready = world.swarm["status"]["conditions"][0]
     assert ready["status"] == "False"
     assert "Service smol" in ready["message"]
+
+
+async def test_refused_events_and_a_refused_pool_hold_up_no_other_pool(world):
+    world.refuses = lambda body: body["kind"] == "Event" or "-spot-" in body["metadata"]["name"]
+    world.swarm["spec"]["extraPools"] = [{"name": "spot", "replicas": 2}, {"name": "large"}]
+    world.worker.wake()
+    await world.play(10)
+    assert world.names("Pod") == ["smol-large-0", "smol-server-0", "smol-server-1"]
+    assert world.swarm["status"]["conditions"][2]["reason"] == "PodRefused"
+
+
+async def test_a_pod_that_a_deleted_namesake_left_on_a_lost_node_keeps_no_server_from_starting(world):
+    left = {"name": "smol-server-0", "uid": "old", "labels": {}, "deletionTimestamp": "long ago"}
+    world.objects["Pod", "smol-server-0"] = {"metadata": left}
+    world.refuses = lambda body: body["metadata"].get("name") == "smol-server-0"
+    world.worker.wake()
+    await world.play(20)
+    assert (world.swarm["status"]["coverage"], world.names("Pod")[-1]) == ("6/6", "smol-server-2")
 
 
 async def test_it_outlasts_an_outage_of_the_api(world):

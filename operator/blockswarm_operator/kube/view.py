@@ -28,6 +28,7 @@ class View:
     gateways: list[Object]
     gateway_trouble: Trouble | None
     jobs: list[JobView]
+    taken_names: list[str]
 
     @cached_property
     def spec(self) -> Spec:
@@ -72,7 +73,8 @@ async def take_view(api: Api, owner: Owner) -> View | None:
         trouble = deployment_trouble(deployment)
     jobs = await api.list("Job", owner.namespace, f"{SWARM_LABEL}={owner.name}") if _calibrates(swarm) else []
     own_jobs = [JobView.of(job, pods) for job in jobs if owner.owns(job) and not is_deleted(job)]
-    return View(swarm, [pod for pod in pods if owner.owns(pod)], gateways, trouble, own_jobs)
+    taken_names = [pod["metadata"]["name"] for pod in pods if not owner.owns(pod)]
+    return View(swarm, [pod for pod in pods if owner.owns(pod)], gateways, trouble, own_jobs, taken_names)
 
 
 def _calibrates(swarm: Object) -> bool:

@@ -11,6 +11,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from time import monotonic, time
 
 import aiohttp
@@ -31,7 +32,7 @@ from blockswarm_operator.polling import poll_progress, poll_reports
 from blockswarm_operator.reconcile import Outcome, reconcile, refuse
 from blockswarm_operator.spec import MAIN_POOL, Spec
 from blockswarm_operator.status import ConditionType, Reason, Status
-from blockswarm_operator.steps import CreateJob, CreatePod, DeleteJob, Event, Protect
+from blockswarm_operator.steps import CreateJob, CreatePod, DeleteJob, Event, Protect, Step, chain_of
 
 SHORTEST_PAUSE = 0.2  # gathers a burst of watch events into one round
 BUSY_PAUSE = 1.0
@@ -137,6 +138,7 @@ class Worker:
             generation=view.generation,
             image=context.installation.server_image if context.installation.roll_servers else "",
             pods=pods,
+            taken_names=view.taken_names,
             reports=reports,
             jobs=jobs,
             gateway_ready=view.gateway_ready and self._has_service,
@@ -158,22 +160,27 @@ class Worker:
             with self._noting_refusal():
                 await writer.ensure(wanted)
         self._has_service = writer.has_ensured("Service", self.owner.name)
-        with self._noting_refusal():
-            image = context.installation.server_image
-            for step in steps:
-                if isinstance(step, CreatePod):
-                    await context.api.create(server_pod(self.owner, outcome.served, step, image))
-                elif isinstance(step, CreateJob):
-                    await context.api.create(calibration_job(self.owner, spec, step.name, image))
-                elif isinstance(step, DeleteJob):
-                    await context.api.delete_job(self.owner.namespace, step.name, step.uid)
-                elif not isinstance(step, Event):
-                    await writer.change_pod(step)
-        for event in steps:
-            if isinstance(event, Event):
-                log.info("%s: %s: %s", self.owner, event.reason, event.message)
-                context.metrics.count(self.owner, event)
-                await writer.post(event)
+        for _, chain in groupby(steps, chain_of):
+            with self._noting_refusal():
+                for step in chain:
+                    await self._take(step, spec, outcome.served)
+
+    async def _take(self, step: Step, spec: Spec, served: Spec) -> None:
+        api, image = self._context.api, self._context.installation.server_image
+        match step:
+            case CreatePod():
+                await api.create(server_pod(self.owner, served, step, image))
+            case CreateJob():
+                await api.create(calibration_job(self.owner, spec, step.name, image))
+            case DeleteJob():
+                await api.delete_job(self.owner.namespace, step.name, step.uid)
+            case Event():
+                log.info("%s: %s: %s", self.owner, step.reason, step.message)
+                self._context.metrics.count(self.owner, step)
+                with suppress(Refused):  # as by a quota on Events, which is no fault of the swarm
+                    await self._writer.post(step)
+            case _:
+                await self._writer.change_pod(step)
 
     @contextmanager
     def _noting_refusal(self) -> Iterator[None]:

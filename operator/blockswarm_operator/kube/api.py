@@ -17,6 +17,7 @@ from blockswarm_operator.kube.naming import PLURAL, Object
 from blockswarm_operator.spec import GROUP, KIND, VERSION
 
 TIMEOUT_SECONDS = 15
+PAGE_ITEMS = 500
 
 _COLLECTIONS = {
     KIND: (f"/apis/{GROUP}/{VERSION}", PLURAL),
@@ -31,10 +32,12 @@ _COLLECTIONS = {
     "Service": ("/api/v1", "services"),
 }
 _WRITER = {"fieldManager": "blockswarm", "fieldValidation": "Strict"}  # so that a misspelt template is refused
+# These come as a 500, yet do not pass by themselves: a field that the schema lacks, and a broken admission webhook.
+_LASTING = ("typed patch", "failed calling webhook")
 
 
 class Unavailable(Exception):
-    """The API server gave no verdict."""
+    """The API server gave no verdict, or one that the next try may not get."""
 
 
 class Refused(Exception):
@@ -71,7 +74,14 @@ class Api:
         return None
 
     async def list(self, kind: str, namespace: str | None = None, selector: str = "") -> list[Object]:
-        return (await self._request("GET", _path(kind, namespace), {"labelSelector": selector}))["items"]
+        query = {"labelSelector": selector, "limit": str(PAGE_ITEMS)}
+        items: list[Object] = []
+        while True:
+            page = await self._request("GET", _path(kind, namespace), query)
+            items += page["items"]
+            if not (token := page["metadata"].get("continue")):
+                return items
+            query["continue"] = token
 
     async def create(self, body: Object) -> None:
         await self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), _WRITER, body)
@@ -115,12 +125,12 @@ class Api:
             raise Unavailable(f"{method} {path}: {error!r}") from None
         if response.status < 300:
             return json.loads(data)
-        is_status = "json" in response.headers.get("Content-Type", "")
-        message = json.loads(data)["message"] if is_status else f"{method} {path}: {response.reason}"
+        status = json.loads(data) if "json" in response.headers.get("Content-Type", "") else {}
+        message = status.get("message", f"{method} {path}: {response.reason}")
         if response.status == 404:
             raise NotFound(message)
-        # Server-side apply answers 500 to a field that its schema lacks.
-        if response.status == 429 or (response.status >= 500 and "typed patch" not in message):
+        broken = response.status >= 500 and not any(words in message for words in _LASTING)
+        if broken or response.status in (401, 429) or status.get("reason") == "Conflict":
             raise Unavailable(message)
         raise Refused(message)
 

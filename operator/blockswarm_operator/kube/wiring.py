@@ -12,7 +12,7 @@ import kopf
 from prometheus_client import start_http_server
 
 from blockswarm.errors import SwarmError
-from blockswarm_operator.kube.api import Api, Refused, Unavailable
+from blockswarm_operator.kube.api import PAGE_ITEMS, Api, Refused, Unavailable
 from blockswarm_operator.kube.dependents import Installation
 from blockswarm_operator.kube.metrics import Metrics
 from blockswarm_operator.kube.naming import PLURAL, SWARM_LABEL, Owner
@@ -121,6 +121,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True  # it needs the right to watch namespaces and CRDs
     settings.posting.enabled = False
     settings.watching.label_selectors["v1", "pods"] = SWARM_LABEL
+    settings.watching.chunk_size = PAGE_ITEMS
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 5
     settings.watching.connect_timeout = 10

@@ -39,7 +39,8 @@ def decide(observation: Observation, last: Status) -> Decision:
     result = _recorded(job.result, inputs) if job and job.result else known
     if job is None:
         steps.append(CreateJob(name))
-    elif job.succeeded and result is None:  # its pod went before it was read
+    elif (job.succeeded and result is None) or (job.trouble and job.image != observation.image):
+        # Its pod went before it was read, or a new default image may mend it.
         steps.append(DeleteJob(job.name, job.uid))
 
     if result and job and job.succeeded:

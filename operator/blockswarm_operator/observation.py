@@ -22,6 +22,7 @@ class Pod:
     uid: str  # differs for a pod that is created again under its name
     pool: str  # these two as `CreatePod` gave them
     revision: str
+    image: str = ""  # the default image when it was created
     assignment: Assignment = field(default_factory=Assignment)  # as last written
     protected: bool = False  # under the disruption budget
     ready: bool = False  # the kubelet vouches for it, so it is not replaced merely because its report is missing
@@ -37,6 +38,7 @@ class Job:
 
     name: str
     uid: str
+    image: str = ""  # the default image when it was created
     progress: Progress | None = None  # if it answered in this round
     succeeded: bool = False
     result: Calibrated | None = None  # for as long as the pod that succeeded is there
@@ -49,6 +51,7 @@ class Observation:
     spec: Spec
     generation: int  # rises with each edit of the spec
     image: str = ""  # the servers' default image
+    roll_servers: bool = True  # whether a change of that image replaces the servers that work, too
     pods: Sequence[Pod] = ()
     taken_names: Sequence[str] = ()  # by pods that are not its servers, such as those of a deleted namesake
     reports: Mapping[str, Report] = field(default_factory=dict)  # by the uid of the pod that answered in this round

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, count, islice
+from math import inf
 
 from blockswarm_operator.observation import Observation
 from blockswarm_operator.placement.coverage import holders
@@ -21,6 +22,7 @@ from blockswarm_operator.versions import Version, by_version
 
 SCHEDULING_SECONDS = 10  # an extra pod that is unschedulable for this long means that there is no spare GPU
 EXIT_SECONDS = 30  # a deleted pod that is silent for longer is on a lost node, and may stay listed for ever
+OLD_IMAGE_SECONDS = 30  # any other fault that lasts this long is tried on the default image, if that has changed
 REPLACE_AFTER = {Reason.COMPUTE_STALLED: 10, Reason.UNREACHABLE: 60, Reason.LOAD_FAILED: 120}  # seconds
 
 
@@ -76,10 +78,11 @@ class Rollout:
     @cached_property
     def pools(self) -> list[Pool]:
         spec, pools = self.observation.spec, []
+        image = self.observation.image if self.observation.roll_servers else ""
         for name in dict.fromkeys([*spec.pools, *(server.pod.pool for server in self.servers)]):
             own = [server for server in self.servers if server.pod.pool == name]
             wanted = spec.pools.get(name)
-            revision = pool_revision(spec, name, self.observation.image) if wanted else ""
+            revision = pool_revision(spec, name, image) if wanted else ""
             alive = [server for server in own if not server.gone]
             emptying = any(server.gone and server.silent_for(self.now) < EXIT_SECONDS for server in own)
             pools.append(Pool(name, wanted.replicas if wanted else 0, revision, alive, emptying))
@@ -153,7 +156,7 @@ class Rollout:
             idle = not server.span.size or (fault and not server.serving.size and not server.pod.ready)
             if server.pod.exited:
                 yield server.uid, "it has exited"
-            elif idle and fault and server.faulty_for(self.now) >= REPLACE_AFTER.get(fault.reason, float("inf")):
+            elif idle and fault and server.faulty_for(self.now) >= self._patience(server, fault.reason):
                 yield server.uid, fault.message
             elif pool.outdated(server):
                 superseded = self._superseded(server) and not version.fits_without(set())
@@ -162,6 +165,9 @@ class Rollout:
             elif extra > 0 and idle and not server.usable:
                 extra -= 1
                 yield server.uid, self._cause(pool, server)
+
+    def _patience(self, server: Server, fault: Reason) -> float:
+        return REPLACE_AFTER.get(fault, inf if server.pod.image == self.observation.image else OLD_IMAGE_SECONDS)
 
     def _retire(self, pool: Pool, result: Departures) -> None:
         """Picks as many pods to leave as the pool has working pods to spare."""

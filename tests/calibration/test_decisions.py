@@ -116,6 +116,14 @@ def test_a_fault_is_named_and_harms_no_server(trouble, reason, words):
     assert len(cluster.jobs) == 1
 
 
+def test_a_new_default_image_runs_only_a_faulty_job_again():
+    cluster = Cluster(quantization=ASKED).settle()
+    cluster.image = "image:2"
+    assert jobs_created(cluster.settle()) == 1
+    update(cluster, trouble=Trouble(Reason.IMAGE_PULL_FAILED, "cannot pull the image image:1"))
+    assert [job.image for job in cluster.jobs.values()] == ["image:2"]
+
+
 def test_taking_calibration_out_of_the_spec_removes_the_job_and_the_condition(cluster):
     del cluster.fields["quantization"]
     cluster.edit(quantization={"type": "int4"})

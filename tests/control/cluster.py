@@ -66,6 +66,7 @@ class Cluster:
         self.hub = {"main": "c1", "v2": "c2"}
         self.bad_images, self.bad_models, self.bad_adapters = set(), {}, {}
         self.rate, self.plain_reason, self.gateway_ready, self.quota = 0.0, None, True, None
+        self.roll_servers = True
         self.refusal, self.jobs, self.served_spec = None, {}, self.spec
 
     def edit(self, **changes):
@@ -157,6 +158,7 @@ class Cluster:
             spec=self.spec,
             generation=self.generation,
             image=self.image,
+            roll_servers=self.roll_servers,
             pods=self.listings[0],
             reports={each.pod.uid: self.report(each) for each in answering},
             jobs=list(self.jobs.values()),
@@ -182,7 +184,7 @@ class Cluster:
         self.steps.append(step)
         process = self.processes.get(step.name)
         if isinstance(step, CreateJob):
-            self.jobs[step.name] = Job(name=step.name, uid=f"uid-{next(self.uids)}")
+            self.jobs[step.name] = Job(name=step.name, uid=f"uid-{next(self.uids)}", image=self.image)
         elif isinstance(step, DeleteJob):
             del self.jobs[step.name]
         elif isinstance(step, CreatePod):
@@ -190,7 +192,7 @@ class Cluster:
                 self.refusal = Trouble(Reason.POD_REFUSED, "exceeded quota")
             elif process is None:
                 pod = Pod(name=step.name, uid=f"uid-{next(self.uids)}", pool=step.pool, revision=step.revision)
-                self.processes[step.name] = Process(pod, self.served_spec, self.image)
+                self.processes[step.name] = Process(replace(pod, image=self.image), self.served_spec, self.image)
         elif process is None or process.pod.uid != step.uid or process.pod.terminating:
             pass
         elif isinstance(step, DeletePod):

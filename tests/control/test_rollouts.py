@@ -122,6 +122,17 @@ def test_a_bad_image_stops_the_rollout_and_reverting_ends_it():
     assert cluster.settle().pods == pods
 
 
+def test_a_default_image_that_is_not_rolled_out_still_replaces_the_pods_that_fail_on_the_old_one():
+    cluster = Cluster(servers={"replicas": 2, "maxBlocks": 15})
+    cluster.roll_servers, cluster.image, cluster.bad_images = False, "typo", {"typo"}
+    failing = cluster.settle().pods
+    assert cluster.run(100).pods == failing
+    cluster.image = "image:1"
+    assert cluster.run(100).spans == HALVES
+    cluster.image = "image:2"
+    assert images(cluster.run(100)) == ["image:1"] * 2
+
+
 def test_a_misspelt_model_leaves_the_old_one_serving():
     cluster = halves()
     pods, cluster.bad_models = cluster.pods, {"org/typo": Problem("ModelNotFound", "no such model")}

@@ -7,6 +7,8 @@ from blockswarm_operator.control import SETTINGS_VARIABLE, GatewaySettings, Serv
 from blockswarm_operator.kube.dependents import Installation, dependents, fresh_secrets
 from blockswarm_operator.kube.naming import Owner
 from blockswarm_operator.kube.pods import GPU, gateway_template, server_pod
+from blockswarm_operator.kube.reading import read_server
+from blockswarm_operator.kube.templates import merge
 from blockswarm_operator.spec import Spec
 from blockswarm_operator.steps import CreatePod
 
@@ -62,6 +64,12 @@ def test_a_certificate_goes_to_the_gateways_and_the_service_says_so():
     assert settings.tls_folder == named(container["volumeMounts"])["blockswarm"]["mountPath"]
     objects = dependents(OWNER, secure, Installation(server_image="image:1", own_namespace="system"))
     assert next(each for each in objects if each["kind"] == "Service")["spec"]["ports"][0]["appProtocol"] == "https"
+
+
+def test_a_pod_remembers_its_default_image_beside_the_templates_annotations():
+    pod = server(servers={"template": {"metadata": {"annotations": {"team": "a"}}}})
+    assert read_server(merge(pod, {"metadata": {"uid": "1"}, "status": {}}), ()).image == "image:1"
+    assert pod["metadata"]["annotations"]["team"] == "a"
 
 
 def test_no_two_secrets_are_alike():

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import msgspec
 
 from blockswarm_operator.control import Calibrated, JobSettings, Progress
-from blockswarm_operator.kube.naming import PROBE_PORT, Object, Owner
+from blockswarm_operator.kube.naming import IMAGE_ANNOTATION, PROBE_PORT, Object, Owner
 from blockswarm_operator.kube.pods import CACHE, computing_pod, templated
-from blockswarm_operator.kube.reading import condition, has_exited, is_deleted, pod_trouble
+from blockswarm_operator.kube.reading import annotation, condition, has_exited, is_deleted, pod_trouble
 from blockswarm_operator.observation import Job, Trouble
 from blockswarm_operator.settings import calibration_settings
 from blockswarm_operator.spec import Spec
@@ -34,7 +34,8 @@ def calibration_job(owner: Owner, spec: Spec, name: str, image: str) -> Object:
         "podFailurePolicy": {"rules": [preempted]},
         "template": templated(pod, spec.quantization.calibration.template, owner.labels("calibration")),
     }
-    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": owner.metadata(name), "spec": job}
+    metadata = owner.metadata(name) | {"annotations": {IMAGE_ANNOTATION: image}}
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": job}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class JobView:
         return Job(
             name=self.job["metadata"]["name"],
             uid=self.job["metadata"]["uid"],
+            image=annotation(self.job, IMAGE_ANNOTATION),
             progress=progress,
             succeeded=succeeded and (result is not None or not self.pods),
             result=result,

@@ -15,6 +15,7 @@ REVISION_LABEL = f"{GROUP}/revision"
 PROTECTED_LABEL = f"{GROUP}/protected"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
+IMAGE_ANNOTATION = f"{GROUP}/default-image"
 DIGEST_ANNOTATION = f"{GROUP}/digest"
 
 CLIENT_PORT = 8000

@@ -11,6 +11,7 @@ from blockswarm_operator.kube.naming import (
     ASSIGNMENT_ANNOTATION,
     CLIENT_PORT,
     DHT_PORT,
+    IMAGE_ANNOTATION,
     MESH_PORT,
     POOL_LABEL,
     PROBE_PORT,
@@ -45,7 +46,8 @@ def server_pod(owner: Owner, spec: Spec, step: CreatePod, image: str) -> Object:
     pod = _member(owner, computing_pod("server", image, settings, spec, pool.device), assignment, grace_seconds=30)
     labels = owner.labels("server") | {POOL_LABEL: step.pool, REVISION_LABEL: step.revision}
     template = templated(pod, pool.template, labels)
-    return {"apiVersion": "v1", "kind": "Pod", **merge({"metadata": owner.metadata(step.name)}, template)}
+    metadata = owner.metadata(step.name) | {"annotations": {IMAGE_ANNOTATION: image}}
+    return {"apiVersion": "v1", "kind": "Pod", **merge({"metadata": metadata}, template)}
 
 
 def gateway_template(owner: Owner, spec: Spec, image: str) -> Object:

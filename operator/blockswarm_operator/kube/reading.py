@@ -5,7 +5,14 @@ from collections.abc import Container
 import msgspec
 
 from blockswarm_operator.control import Assignment
-from blockswarm_operator.kube.naming import ASSIGNMENT_ANNOTATION, POOL_LABEL, PROTECTED_LABEL, REVISION_LABEL, Object
+from blockswarm_operator.kube.naming import (
+    ASSIGNMENT_ANNOTATION,
+    IMAGE_ANNOTATION,
+    POOL_LABEL,
+    PROTECTED_LABEL,
+    REVISION_LABEL,
+    Object,
+)
 from blockswarm_operator.observation import Pod, Trouble
 from blockswarm_operator.status import Reason
 
@@ -38,7 +45,8 @@ def read_server(pod: Object, cordoned_nodes: Container[str]) -> Pod:
         uid=metadata["uid"],
         pool=labels.get(POOL_LABEL, ""),
         revision=labels.get(REVISION_LABEL, ""),
-        assignment=_assignment(metadata.get("annotations", {}).get(ASSIGNMENT_ANNOTATION, "{}")),
+        image=annotation(pod, IMAGE_ANNOTATION),
+        assignment=_assignment(annotation(pod, ASSIGNMENT_ANNOTATION)),
         protected=PROTECTED_LABEL in labels,
         ready=is_ready(pod),
         terminating=is_deleted(pod),
@@ -81,8 +89,12 @@ def _crash(container: str, ended: Object) -> Trouble:
 def _assignment(text: str) -> Assignment:
     try:
         return msgspec.json.decode(text, type=Assignment)
-    except msgspec.DecodeError:  # edited by hand; the reconciler writes a good one
+    except msgspec.DecodeError:  # not written yet, or edited by hand; the reconciler writes a good one
         return Assignment()
+
+
+def annotation(body: Object, name: str) -> str:
+    return body["metadata"].get("annotations", {}).get(name, "")
 
 
 def condition(body: Object, kind: str) -> Object:

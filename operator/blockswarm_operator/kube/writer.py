@@ -9,6 +9,7 @@ import msgspec
 from blockswarm_operator.kube.api import Api, Refused
 from blockswarm_operator.kube.dependents import fresh_secrets
 from blockswarm_operator.kube.naming import ASSIGNMENT_ANNOTATION, DIGEST_ANNOTATION, PROTECTED_LABEL, Object, Owner
+from blockswarm_operator.kube.reading import annotation
 from blockswarm_operator.kube.templates import merge
 from blockswarm_operator.spec import KIND
 from blockswarm_operator.steps import Assign, DeletePod, Event, Protect
@@ -45,7 +46,7 @@ class Writer:
             return
         if found := await self._find(wanted):
             self._check_owned(found)
-        if not found or found["metadata"].get("annotations", {}).get(DIGEST_ANNOTATION) != digest:
+        if not found or annotation(found, DIGEST_ANNOTATION) != digest:
             await self._api.apply(merge(wanted, {"metadata": {"annotations": {DIGEST_ANNOTATION: digest}}}))
         self._checked[_key(wanted)] = digest
 

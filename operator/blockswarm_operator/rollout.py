@@ -155,7 +155,7 @@ class Rollout:
             version, fault = self.versions[server.version], server.fault
             idle = not server.span.size or (fault and not server.serving.size and not server.pod.ready)
             if server.pod.exited:
-                yield server.uid, "it has exited"
+                yield server.uid, server.pod.trouble.message if server.pod.trouble else "it has exited"
             elif idle and fault and server.faulty_for(self.now) >= self._patience(server, fault.reason):
                 yield server.uid, fault.message
             elif pool.outdated(server):

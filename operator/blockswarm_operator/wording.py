@@ -59,7 +59,7 @@ def plan_event(plan: Plan) -> Event:
 
 
 def deletion_event(server: Server, cause: str) -> Event:
-    return Event(Reason.POD_DELETED, f"Deleting {server.name}: {quoted(cause)}.")
+    return Event(Reason.POD_DELETED, f"Deleting {server.name}: {quoted(cause).removesuffix('.')}.")
 
 
 def held_message(held: Sequence[Server]) -> str:

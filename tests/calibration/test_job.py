@@ -13,6 +13,7 @@ from blockswarm_operator.spec import Spec
 RESULT = {"folder": "/cache/calibrated/a", "commit": "c1", "perplexity": [2, 3]}
 RUNNING = {"phase": "Running", "podIP": "127.0.0.1"}
 PENDING = {"conditions": [{"type": "PodScheduled", "reason": "Unschedulable", "message": "no GPU"}]}
+EVICTED = {"phase": "Failed", "reason": "Evicted", "message": "no disk", "conditions": [{"type": "DisruptionTarget"}]}
 
 
 def ended(code, message="", **fields):
@@ -63,6 +64,7 @@ def test_the_result_is_read_from_the_pod_that_succeeded():
         ([PENDING], None, "Unschedulable", "no GPU"),
         ([ended(1, "first"), ended(1, "log\nblockswarm: no file"), RUNNING], None, "ContainerFailed", "no file"),
         ([ended(137, reason="OOMKilled")], "Failed", "InsufficientMemory", "runs again if you delete it"),
+        ([EVICTED, RUNNING], None, "ContainerFailed", "no disk"),
         ([ended(0)], "Complete", "CalibrationFailed", "without a result"),
     ],
 )

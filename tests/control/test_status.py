@@ -1,8 +1,11 @@
 """The status says what is served, and names the cause of whatever is not."""
 
+from dataclasses import replace
+
 import pytest
 
 from blockswarm_operator.control import Download, Problem, Report
+from blockswarm_operator.observation import Trouble
 from blockswarm_operator.reconcile import refuse
 from blockswarm_operator.status import ConditionType, Reason, Status
 from blockswarm_operator.wording import progress
@@ -93,6 +96,15 @@ def test_a_failing_pull():
     cluster = Cluster(servers=HALVES)
     cluster.bad_images = {cluster.image}
     assert cluster.settle().condition("Ready") == ("False", "ImagePullFailed")
+
+
+def test_the_event_for_an_evicted_pod_gives_the_cause():
+    cluster = Cluster(servers=HALVES).settle()
+    evicted, trouble = cluster["server-0"], Trouble(Reason.CONTAINER_FAILED, "The disk is full.")
+    evicted.pod = replace(evicted.pod, exited=True, trouble=trouble)
+    (event,) = cluster.settle().happened(Reason.POD_DELETED)
+    assert event.message == "Deleting smol-server-0: The disk is full."
+    assert cluster.condition("Ready") == ("True", "Serving")
 
 
 def test_a_refused_pod():

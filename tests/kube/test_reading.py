@@ -22,8 +22,9 @@ def test_a_container_that_ran_out_of_memory_says_so_until_it_runs_again():
     assert read(container({"running": {}}, killed)).trouble is None
 
 
-def test_a_pod_that_the_kubelet_evicted_has_exited():
-    assert read({"phase": "Failed", "reason": "Evicted"}).exited
+def test_a_pod_that_the_kubelet_evicted_has_exited_and_says_why():
+    pod = read({"phase": "Failed", "reason": "Evicted", "message": "The node was low on resource: ephemeral-storage. "})
+    assert pod.exited and pod.trouble.message.endswith("ephemeral-storage.")
 
 
 def test_an_assignment_that_was_mangled_by_hand_reads_as_none():

@@ -8,7 +8,7 @@ import msgspec
 from blockswarm_operator.control import Calibrated, JobSettings, Progress
 from blockswarm_operator.kube.naming import IMAGE_ANNOTATION, PROBE_PORT, Object, Owner
 from blockswarm_operator.kube.pods import CACHE, computing_pod, templated
-from blockswarm_operator.kube.reading import annotation, condition, has_exited, is_deleted, pod_trouble
+from blockswarm_operator.kube.reading import annotation, condition, has_exited, is_deleted, is_evicted, pod_trouble
 from blockswarm_operator.observation import Job, Trouble
 from blockswarm_operator.settings import calibration_settings
 from blockswarm_operator.spec import Spec
@@ -70,12 +70,16 @@ class JobView:
         """An earlier pod's fault stands until a later pod gets to work."""
         if succeeded:
             return Trouble(Reason.CALIBRATION_FAILED, "its pod ended without a result") if self.pods else None
-        faulted = (pod for pod in self.pods if not (is_deleted(pod) or condition(pod, "DisruptionTarget")))
+        faulted = (pod for pod in self.pods if is_evicted(pod) or not _is_preempted(pod))
         trouble = next(filter(None, map(pod_trouble, faulted)), None)
         if (failed := condition(self.job, "Failed")).get("status") == "True":
             cause = trouble or Trouble(Reason.CALIBRATION_FAILED, failed.get("message", ""))
             return Trouble(cause.reason, f"it has given up, and runs again if you delete it; {cause.message}")
         return trouble
+
+
+def _is_preempted(pod: Object) -> bool:
+    return is_deleted(pod) or bool(condition(pod, "DisruptionTarget"))
 
 
 def _result(pod: Object) -> Calibrated | None:

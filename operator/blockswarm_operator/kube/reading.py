@@ -34,6 +34,11 @@ def has_exited(pod: Object) -> bool:
     return pod["status"].get("phase") in ("Succeeded", "Failed")
 
 
+def is_evicted(pod: Object) -> bool:
+    """By its kubelet, for lack of disk or memory. A drain deletes a pod instead."""
+    return pod["status"].get("reason") == "Evicted"
+
+
 def is_ready(pod: Object) -> bool:
     return condition(pod, "Ready").get("status") == "True" and not is_deleted(pod)
 
@@ -60,6 +65,8 @@ def pod_trouble(pod: Object) -> Trouble | None:
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return Trouble(Reason.UNSCHEDULABLE, scheduled.get("message", ""))
     status = pod["status"]
+    if is_evicted(pod):
+        return Trouble(Reason.CONTAINER_FAILED, f"its node evicted it: {status.get('message', '').strip()}")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
         state = container.get("state", {})
         waiting = state.get("waiting", {})

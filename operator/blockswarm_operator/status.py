@@ -167,6 +167,9 @@ class Status(Part):
     def condition(self, kind: ConditionType) -> Condition | None:
         return next((each for each in self.conditions if each.type == kind), None)
 
+    def holds(self, kind: ConditionType) -> bool:
+        return any(each.type == kind and each.status == "True" for each in self.conditions)
+
     def to_json(self) -> dict[str, Any]:
         """As the API stores it: absent fields are left out, so write it by replacing the status, not by merging."""
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)

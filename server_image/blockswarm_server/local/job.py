@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -40,7 +40,7 @@ class LocalJob:
     def running(self) -> bool:
         return self.process is not None and self.process.running
 
-    def start(self, environment: Callable[[], Mapping[str, str]], warden: Warden) -> None:
+    def start(self, environment: Mapping[str, str], warden: Warden) -> None:
         self.process = Process("calibrate", self._log, environment, warden)
 
     def tend(self) -> None:

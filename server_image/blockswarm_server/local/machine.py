@@ -90,7 +90,9 @@ class Machine:
     def take_job(self, step: CreateJob | DeleteJob, spec: Spec) -> None:
         if isinstance(step, CreateJob):
             self.jobs[step.name] = LocalJob(step.name, spec, self.folder, self._ports.reserve(step.name))
-        elif process := self.jobs.pop(step.name).process:
+            return
+        self._ports.free(step.name)
+        if process := self.jobs.pop(step.name).process:
             process.stop(0)  # it can be ended at any moment
             while process.running:
                 process.tend()
@@ -137,7 +139,7 @@ class Machine:
                 name, manifest.spec, mesh=self.gateway_mesh, token_file=token_file, host=HOST, port=self.port
             )
             environment = _environment(f"{name}-gateway", settings) | {"TMPDIR": str(self.folder)}
-            self._gateway = Process("gateway", self.folder / f"{name}-gateway.log", lambda: environment, self._warden)
+            self._gateway = Process("gateway", self.folder / f"{name}-gateway.log", environment, self._warden)
             self._gateway_options = options
         elif options != self._gateway_options and not self._gateway.stopping:
             self._gateway.stop(DRAIN_SECONDS)
@@ -147,28 +149,24 @@ class Machine:
         slot = server.slot = find_slot(server.spec.pools[pod.pool].device, server.spec, self._gpus, taken)
         if slot is None:
             return
-
         port, server.probe_port = self._ports.reserve(pod.uid), self._ports.reserve(pod.uid)
-
-        def environment() -> dict[str, str]:
-            settings = server_settings(
-                server.spec,
-                pod.pool,
-                mesh=msgspec.structs.replace(self.gateway_mesh, port=port, probe_port=server.probe_port),
-                assignment_file=str(self.folder / _assignment_file(pod)),
-            )
-            shares_cores = slot.gpu is None and "OMP_NUM_THREADS" not in os.environ  # else the user has divided them
-            turns_file = str(self.folder / "turns") if shares_cores else None
-            engine = msgspec.structs.replace(settings.engine, memory_share=float(slot.share), turns_file=turns_file)
-            return _environment(pod.name, msgspec.structs.replace(settings, engine=engine), slot.gpu)
-
+        settings = server_settings(
+            server.spec,
+            pod.pool,
+            mesh=msgspec.structs.replace(self.gateway_mesh, port=port, probe_port=server.probe_port),
+            assignment_file=str(self.folder / _assignment_file(pod)),
+        )
+        shares_cores = slot.gpu is None and "OMP_NUM_THREADS" not in os.environ  # else the user has divided them
+        turns_file = str(self.folder / "turns") if shares_cores else None
+        engine = msgspec.structs.replace(settings.engine, memory_share=float(slot.share), turns_file=turns_file)
+        environment = _environment(pod.name, msgspec.structs.replace(settings, engine=engine), slot.gpu)
         server.process = Process("server", self.folder / f"{pod.name}.log", environment, self._warden)
 
     def _schedule_job(self, job: LocalJob) -> None:
         taken = {server.slot.gpu for server in self._servers.values() if server.slot}
         gpu = next((each for each in self._gpus if each not in taken), None)
         if gpu or job.spec.servers.device == "cpu":
-            job.start(lambda: _environment(job.name, job.settings, gpu), self._warden)
+            job.start(_environment(job.name, job.settings, gpu), self._warden)
 
     def _write(self, name: str, content: bytes) -> None:
         with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:  # readable by the user alone

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,9 +24,9 @@ class Crash:
 
 
 class Process:
-    """Each life is a process group, which ends with its leader. `environment` is asked anew for each."""
+    """Each life is a process group, which ends with its leader."""
 
-    def __init__(self, command: str, log: Path, environment: Callable[[], Mapping[str, str]], warden: Warden) -> None:
+    def __init__(self, command: str, log: Path, environment: Mapping[str, str], warden: Warden) -> None:
         self.crash: Crash | None = None  # set while it waits to start again
         self._command, self._log, self._environment, self._warden = command, log, environment, warden
         self._child: subprocess.Popen[bytes] | None = None
@@ -73,7 +73,7 @@ class Process:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=self._environment(),
+                env=self._environment,
                 start_new_session=True,  # also keeps Ctrl-C from it, so that it stops in good order
             )
         self._warden.watch(self._child.pid)

@@ -44,17 +44,13 @@ def is_loading(status: Status) -> bool:
     return any(server.state == "loading" for server in status.servers)
 
 
-def is_ready(status: Status) -> bool:
-    ready = status.condition(ConditionType.READY)
-    return ready is not None and ready.status == "True"
-
-
 def ignored_fields(spec: Spec) -> str | None:
+    templated = spec.gateway, spec.quantization.calibration, *spec.pools.values()
     given = {
         "cache": spec.cache,
         "model.tokenSecretRef (set HF_TOKEN)": spec.model.token_secret_ref,
         "gateway.tlsSecretName": spec.gateway.tls_secret_name,
-        "pod templates": spec.gateway.template or any(pool.template for pool in spec.pools.values()),
+        "pod templates": any(section and section.template for section in templated),
     }
     fields = ", ".join(field for field, value in given.items() if value)
     return f"Ignored outside Kubernetes: {fields}" if fields else None

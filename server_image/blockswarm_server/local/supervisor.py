@@ -17,7 +17,7 @@ from blockswarm_operator import polling
 from blockswarm_operator.memory import Memory
 from blockswarm_operator.observation import Observation
 from blockswarm_operator.reconcile import reconcile
-from blockswarm_operator.status import Status
+from blockswarm_operator.status import ConditionType
 from blockswarm_operator.steps import CreateJob, DeleteJob, Event
 from blockswarm_server.local import progress
 from blockswarm_server.local.devices import find_gpus
@@ -39,7 +39,7 @@ class Supervisor:
         gpus = find_gpus()
         self._manifest = FollowedManifest(path, gpus)
         self._say, self._patient = say, patient
-        self._memory, self._status = Memory(status=Status()), Status()
+        self._memory = Memory()
         self._was_ready = False
         given = os.environ.get(TOKEN_VARIABLE, "").strip()
         self.token, self.token_is_new = given or secrets.token_urlsafe(24), not given
@@ -70,10 +70,10 @@ class Supervisor:
             await self._machine.close()
 
     async def _is_ready(self, http: aiohttp.ClientSession) -> bool:
-        return progress.is_ready(self._status) and await _answers(http, f"{self.url}/readyz")
+        return self._memory.status.holds(ConditionType.READY) and await _answers(http, f"{self.url}/readyz")
 
     def _explain_slow_start(self) -> None:
-        if not self._was_ready and progress.is_loading(self._status):
+        if not self._was_ready and progress.is_loading(self._memory.status):
             self._say("Still loading: a first start downloads weights and compiles kernels, which can take minutes")
 
     def _follow_edits(self) -> None:
@@ -124,9 +124,9 @@ class Supervisor:
                 self._machine.take_job(step, manifest.spec)
             else:
                 self._machine.take(step, outcome.served)
-        for line in progress.changes(self._status, outcome.status):
+        for line in progress.changes(self._memory.status, outcome.status):
             self._say(line)
-        self._memory, self._status = outcome.memory, outcome.status
+        self._memory = outcome.memory
 
 
 async def _answers(http: aiohttp.ClientSession, url: str) -> bool:

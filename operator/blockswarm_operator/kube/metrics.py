@@ -14,18 +14,13 @@ from blockswarm_operator.steps import Event
 _LABELS = ["namespace", "swarm"]
 
 
-def _is_ready(status: Status) -> bool:
-    ready = status.condition(ConditionType.READY)
-    return ready is not None and ready.status == "True"
-
-
 def _cache_use(reports: list[Report]) -> float:
     loads = [report.load for report in reports if report.load.cache_tokens]
     return max((1 - load.free_tokens / load.cache_tokens for load in loads), default=0)
 
 
 _GAUGES: dict[str, tuple[str, Callable[[Status, list[Report]], float]]] = {
-    "ready": ("1 if the Ready condition holds.", lambda status, _: _is_ready(status)),
+    "ready": ("1 if the Ready condition holds.", lambda status, _: status.holds(ConditionType.READY)),
     "copies": ("The fewest servers that serve any one block.", lambda status, _: status.copies),
     "servers": ("Server pods, of all pools.", lambda status, _: len(status.servers)),
     "capacity_tokens_per_second": ("What the placement can carry.", lambda status, _: status.capacity),

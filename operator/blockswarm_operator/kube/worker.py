@@ -120,8 +120,7 @@ class Worker:
         return True
 
     def _pause(self) -> float:
-        progress = self._memory.status.condition(ConditionType.PROGRESSING)
-        return BUSY_PAUSE if progress and progress.status == "True" else QUIET_PAUSE
+        return BUSY_PAUSE if self._memory.status.holds(ConditionType.PROGRESSING) else QUIET_PAUSE
 
     async def _observe(self, view: View) -> Observation:
         context, owner = self._context, self.owner

@@ -37,3 +37,10 @@ def test_a_namespaced_release_has_nothing_cluster_wide(cluster):
 
 def test_the_pod_monitor_takes_the_labels_that_prometheus_selects_by(cluster):
     assert render(cluster, MONITORED)["PodMonitor"]["metadata"]["labels"]["a"] == "b"
+
+
+def test_a_tag_that_is_a_number_in_a_values_file_is_kept(cluster, tmp_path):
+    values = tmp_path / "values.yaml"
+    values.write_text("{operator: {image: {tag: 20270102}}, server: {image: {tag: 20270103}}}")
+    rendered = cluster.helm("template", CHART, f"--values={values}")
+    assert "blockswarm-operator:20270102" in rendered and "blockswarm-server:20270103" in rendered

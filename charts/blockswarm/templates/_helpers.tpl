@@ -17,8 +17,11 @@ labels:
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{- define "blockswarm.operatorImage" -}}
-{{ .Values.operator.image.repository }}:{{ .Values.operator.image.tag | default .Chart.AppVersion }}
+{{/* Takes the root and an image's values. A number in a values file is a float, which would print as 2.0270102e+07. */}}
+{{- define "blockswarm.image" -}}
+{{- $image := last . -}}
+{{- $tag := $image.tag | default (first .).Chart.AppVersion -}}
+{{ $image.repository }}:{{ if kindIs "float64" $tag }}{{ int64 $tag }}{{ else }}{{ $tag }}{{ end }}
 {{- end }}
 
 {{/* Not empty when the operator may read nodes. */}}
@@ -37,7 +40,7 @@ securityContext:
 {{- end }}
 
 {{- define "blockswarm.container" -}}
-image: {{ include "blockswarm.operatorImage" . | quote }}
+image: {{ include "blockswarm.image" (list . .Values.operator.image) | quote }}
 imagePullPolicy: {{ .Values.operator.image.pullPolicy }}
 {{ pick .Values.operator "resources" "volumeMounts" | toYaml }}
 securityContext:

@@ -21,7 +21,7 @@ spec:
           {{- include "blockswarm.container" . | nindent 10 }}
           args:
             - operator
-            - --server-image={{ .Values.server.image.repository }}:{{ .Values.server.image.tag | default .Chart.AppVersion }}
+            - --server-image={{ include "blockswarm.image" (list . .Values.server.image) }}
             {{- if .Values.server.rollOut }}
             - --roll-servers
             {{- end }}

@@ -104,12 +104,12 @@ class DistributedModel(DistributedPreTrainedModel):
             expected = batch.positions(before) - self.config.pre_seq_len
             if ((position_ids.cpu() != expected) & batch.real).any():
                 raise SwarmError("position_ids must count each row's unmasked tokens from 0; rows cannot be packed")
-        if not batch.inputs.is_floating_point() and not embed:
-            return batch
         if (longest := max(before) + batch.columns) > (limit := self.layers.blocks.info.max_context):
             longest = int(batch.positions(before).max()) + 1  # padding does not count
             if longest > limit:
                 raise SwarmError(f"{longest} tokens are past the swarm's context of {limit}", "too_large")
+        if not batch.inputs.is_floating_point() and not embed:
+            return batch
         embeddings, inputs = self.embeddings, batch.inputs.to(self.device)
         embedded = inputs.to(self.dtype) if inputs.is_floating_point() else embeddings.tokens(inputs)
         return Batch(embeddings(embedded, batch.positions(before).to(self.device)), batch.mask)

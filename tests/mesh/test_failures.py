@@ -89,8 +89,14 @@ async def faulty_server(swarm, span):
 @pytest.mark.parametrize("span", [Span(0, 3), Span(3, 6)], ids=["closes in mid-reply", "is cut off from its peer"])
 async def test_a_session_leaves_a_faulty_server_and_others_carry_on(swarm, connection, expected, span):
     await arrange(swarm, (0, 3), (3, 6))
-    # Naming the blocks leaves out the prefix cache, which could keep the writer on the bystander's route.
-    with Writer(connection) as bystander, Writer(connection, blocks=Span(0, 6)) as writer:
+
+    class Unhinted:
+        """Leaves out the prefix, which could keep the writer on the bystander's route."""
+
+        async def open(self, request, timeout):
+            return await connection.open(replace(request, prefix=None), timeout)
+
+    with Writer(connection) as bystander, Writer(Unhinted()) as writer:
         await bystander.write(5)
         async with faulty_server(swarm, span):
             assert await writer.write(12) == await bystander.write(7) == expected

@@ -1,7 +1,9 @@
 """`generate` gives what local transformers gives."""
 
 import gc
+import re
 import shutil
+from urllib.request import urlopen
 
 import pytest
 import torch
@@ -100,11 +102,23 @@ def test_plain_generation_reads_no_weights_and_frees_its_cache(tiny_llama, proce
     processes.wait_until(lambda _: not processes.busy_servers())
 
 
+def test_a_repeated_prompt_comes_from_the_prefix_cache(model, local, processes):
+    def hits():
+        with urlopen(f"{processes.url}/metrics") as response:
+            return float(re.search(rb"^blockswarm_gateway_prefix_hit_tokens_total (.+)", response.read(), re.M)[1])
+
+    prompt, before = torch.arange(100, 140)[None], hits()
+    for _ in range(2):
+        assert torch.equal(model.generate(prompt, max_new_tokens=4), local.generate(prompt, max_new_tokens=4))
+    assert hits() - before == 32
+
+
 def test_bad_arguments_are_named(model):
     with pytest.raises(ValueError, match="max_new_token'"):
         model.generate(**ONE, max_new_token=3)
-    with pytest.raises(SwarmError, match="2048"):
+    with pytest.raises(SwarmError, match="2048") as refusal:
         model.generate(**padded_batch([2100]), max_new_tokens=1)
+    assert refusal.value.code == "too_large"
     with pytest.raises(SwarmError, match="272"):
         model.generate(torch.tensor([[272]]), max_new_tokens=1)
     with pytest.raises(SwarmError, match="DynamicCache"):

@@ -101,7 +101,7 @@ class Fleet:
         deadline = time.monotonic() + timeout
         lora = request.adapter if isinstance(request.adapter, Lora) else None
         digest = await asyncio.to_thread(_digest, lora) if lora else None
-        caching = self._prefix_cache and request.blocks is None
+        caching = self._prefix_cache and (request.blocks is None or request.blocks.start == 0)  # where ids enter
         name = request.adapter if isinstance(request.adapter, str) else digest
         marks = list(Affinity.marks(name, request.prefix)) if caching and request.prefix else []
 

@@ -64,7 +64,7 @@ def fetch(source: str, revision: str, files: Iterable[str]) -> Path:
         raise CheckpointError("ModelNotFound", f"{source} has no revision {revision!r}") from None
     except (RepositoryNotFoundError, HFValidationError):
         raise CheckpointError("ModelNotFound", f"the hub has no {source}, or it is private and needs a token") from None
-    except OSError as error:
+    except Exception as error:  # of the disk, of HTTP or of Xet
         cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             message = f"the hub answers {cause.response.status_code} for {source}: check its name and your token"
@@ -139,6 +139,9 @@ class Checkpoint:
         for key, blank in module.state_dict().items():
             if blank.is_meta:
                 self.expect(f"{name}.{key}", stored.get(key), blank.shape)
+                if stored[key].itemsize == 1:  # codes, which mean nothing without their scales
+                    message = f"in {self.name}, {name}.{key} is quantized; only the blocks' linears may be"
+                    raise CheckpointError("ModelUnsupported", message)
                 values[key] = stored[key].to(device, blank.dtype, copy=True)
         module.load_state_dict(values, strict=False, assign=True)
         module.to(device)

@@ -77,12 +77,11 @@ SCHEMES = {
 
 
 @torch.no_grad()
-def compress(folder, output, weights):
+def compress(folder, output, weights, ignored=("lm_head", "model.layers.1.self_attn.k_proj")):
     """Rounds to nearest, and saves through compressed-tensors as llm-compressor does."""
     model = reference_model(folder)
     groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    ignored = ["lm_head", "model.layers.1.self_attn.k_proj"]
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=ignored))
+    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignored)))
     for module in model.modules():
         if hasattr(module, "weight_scale"):
             rows, columns = module.weight_scale.reshape(len(module.weight_scale), -1).shape
@@ -105,6 +104,13 @@ async def test_a_compressed_tensors_checkpoint_equals_transformers(tiny_llama, t
     with Engines(folder, THIRDS) as engines:
         assert engines.report().model.quantization == format
         await assert_matches(engines, model)
+
+
+def test_a_quantized_head_is_refused_and_not_read_without_its_scales(tmp_path):
+    untied = tiny_checkpoint(tmp_path / "plain", tie_word_embeddings=False)
+    with Engines(compress(untied, tmp_path / "fp8", SCHEMES["FP8"][1], ignored=()), [(5, 6)]) as engines:
+        problem = engines.report().problem
+    assert problem.reason == "ModelUnsupported" and "lm_head.weight is quantized" in problem.message
 
 
 def groups(**weights):

@@ -7,6 +7,8 @@ from typing import Any
 
 from blockswarm.errors import SwarmError
 
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
 _SCALE = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
 _SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
 _NO_EFFECT_ON_OUTPUT = {
@@ -35,4 +37,6 @@ def scale(config: Mapping[str, Any], module: str, rank: int) -> float:
     patterns = config.get("alpha_pattern") or {}
     matches = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
     alpha = next(matches, config.get("lora_alpha", 8))
+    if not isinstance(alpha, int | float):
+        raise SwarmError(f"the lora_alpha of {module} must be a number, not {alpha!r}")
     return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))

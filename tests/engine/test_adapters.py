@@ -81,6 +81,16 @@ def test_an_adapter_that_cannot_be_honoured_is_refused_by_name_and_the_rest_serv
     assert (report.state, list(report.adapters)) == ("serving", ["good"])
 
 
+def test_an_adapter_whose_config_was_edited_wrongly_holds_up_no_blocks(tiny_llama, tmp_path):
+    peft_adapter(tiny_llama, tmp_path)
+    config = tmp_path / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": "16"}))
+    with Engines(tiny_llama, [(0, 6)], adapters={"bad": str(tmp_path)}) as engines:
+        report = engines.report()
+    assert (report.state, report.problem) == ("serving", None)
+    assert "lora_alpha" in report.adapter_errors["bad"]
+
+
 def test_another_models_adapter_and_a_missing_one_are_named(tiny_llama, tmp_path):
     peft_adapter(tiny_checkpoint(tmp_path / "wide", hidden_size=128), tmp_path / "other")
     with Engines(tiny_llama, [(0, 6)], adapters={"other": str(tmp_path / "other"), "gone": "/no/such"}) as engines:

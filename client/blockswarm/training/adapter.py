@@ -16,13 +16,11 @@ from torch import Tensor, nn
 from blockswarm.arrays import Array
 from blockswarm.checkpoint import Checkpoint, blocks_name
 from blockswarm.errors import SwarmError
-from blockswarm.lora import check_options
+from blockswarm.lora import CONFIG, WEIGHTS, check_options
 from blockswarm.protocol import Lora
 
 if TYPE_CHECKING:
     from blockswarm.swarm import Swarm
-
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 class Adapter(nn.Module):

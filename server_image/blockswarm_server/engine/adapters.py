@@ -13,12 +13,11 @@ from torch import Tensor
 
 from blockswarm.checkpoint import fetch, stock_name
 from blockswarm.errors import SwarmError
-from blockswarm.lora import check_options, scale
+from blockswarm.lora import CONFIG, WEIGHTS, check_options, scale
 from blockswarm_server.engine.architecture import Architecture, linears
 from blockswarm_server.engine.block import Block
 from blockswarm_server.engine.linear import Projection
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_RANK = 512
 
 

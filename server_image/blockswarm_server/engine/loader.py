@@ -124,7 +124,7 @@ class Loader:
                 if not self._room([*seated.values(), read[name]]).holds(self._holdings.span, self.model.blocks):
                     raise SwarmError(f"{sources[name]} does not fit in memory beside blocks {self._holdings.span}")
                 seated[name] = read[name]
-            except (SwarmError, OSError) as error:
+            except Exception as error:  # of its files' content, of the disk, of HTTP or of Xet
                 errors[name] = str(error)
                 if errors[name] != self.adapter_errors.get(name):
                     log.warning("cannot serve the adapter %s: %s", name, error)

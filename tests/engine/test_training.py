@@ -1,10 +1,14 @@
 """A training pass gives the gradients of the local model, however its rows share parents and its tape is kept."""
 
+import asyncio
+import threading
+
 import pytest
 import torch
 
 from blockswarm.arrays import Array
-from blockswarm.protocol import Backward, Forward, RouteRequest, Row
+from blockswarm.errors import SwarmError
+from blockswarm.protocol import Backward, Forward, Logits, RouteRequest, Row, Step
 from blockswarm_server.engine import rows as rows_module
 from blockswarm_server.engine import training
 from tests.engine.oracle import THIRDS
@@ -36,3 +40,35 @@ async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypa
         [backward] = await route.run([Backward(0, Array.of(gradient))])
     torch.testing.assert_close(forward.hidden.tensor(), expected.detach(), atol=1e-4, rtol=0)
     assert (backward.hidden.tensor() - inputs.grad).norm() < 1e-4 * inputs.grad.norm()
+
+
+async def test_kept_graphs_make_way_before_a_pass_is_refused(tiny_llama):
+    inputs, gradient, tapes = Array.of(torch.randn(8, 64)), Array.of(torch.randn(8, 64)), 32
+    with Engines(tiny_llama, [(0, 6)]) as engines:
+        engines.engines[0]._loader.worker._trainer._budget = tapes * 7 * len(inputs.data)  # 6 blocks and the ends
+        route, other = [await engines.open(RouteRequest(), 60) for _ in range(2)]
+        await route.run([Forward(tape, inputs, [Row(8)]) for tape in range(tapes)])
+        with pytest.raises(SwarmError, match="too many forward passes"):
+            await other.run([Forward(0, inputs, [Row(8)])])
+        first, last = await route.run([Backward(0, gradient), Backward(tapes - 1, gradient)])
+    torch.testing.assert_close(first.hidden.tensor(), last.hidden.tensor())
+
+
+async def test_a_token_does_not_wait_for_a_pass_that_is_under_way(tiny_llama, monkeypatch):
+    advance, blocks, entered, resume = training.Trainer.advance, [], threading.Event(), threading.Event()
+
+    def counted(trainer):
+        entered.set()
+        resume.wait(60)
+        blocks.append(len(engines.batches))
+        return advance(trainer)
+
+    monkeypatch.setattr(training.Trainer, "advance", counted)
+    with Engines(tiny_llama, [(0, 6)]) as engines:
+        trainer, writer = [await engines.open(RouteRequest(), 60) for _ in range(2)]
+        passing = asyncio.ensure_future(trainer.run([Forward(None, Array.of_tokens([5] * 8), [Row(8)])]))
+        await asyncio.to_thread(entered.wait, 60)
+        asyncio.get_running_loop().call_soon(resume.set)  # once the step has been sent
+        await writer.run([Step(0, 0, Array.of_tokens([5]), Logits())])
+        await passing
+    assert blocks[:2] == [0, 1]  # the answers given before the pass's first block, and before its second

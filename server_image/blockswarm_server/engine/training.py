@@ -36,7 +36,11 @@ class _Tape:
     from_tokens: bool
     stages: list[tuple[Stage, Tensor, list[Tensor] | None]] = field(default_factory=list)  # with input and outputs
     leaves: dict[str, Tensor] = field(default_factory=dict)  # what the caller wants gradients of
-    size: int = 0
+    input_bytes: int = 0
+    graph_bytes: int = 0
+
+    def drop_graphs(self) -> None:
+        self.stages, self.graph_bytes = [(stage, hidden, None) for stage, hidden, _ in self.stages], 0
 
 
 class Trainer:
@@ -79,9 +83,8 @@ class Trainer:
             stages.append(partial(self._finish, forward))
             sizes.append(6 * model.vocab_size * min(forward.targets.rows, HEAD_ROWS) if forward.targets else 0)
         if forward.tape is not None:
-            tape.size = hidden.nbytes * len(stages)
-            if self._tapes and self._used() + tape.size > self._budget:
-                raise SwarmError("too many forward passes wait for their backward pass on a server", "overloaded")
+            tape.input_bytes = hidden.nbytes * len(stages)
+            self._make_room(tape.input_bytes)
             self._tapes[call.session, forward.tape] = tape
 
         for stage, size in zip(stages, sizes, strict=True):
@@ -91,7 +94,7 @@ class Trainer:
                 outputs = stage(hidden)
             if forward.tape is not None:
                 tape.stages.append((stage, hidden, outputs if keeps else None))
-                tape.size += size * keeps
+                tape.graph_bytes += size * keeps
             hidden = outputs[0]
             yield
         if not is_last:
@@ -124,7 +127,17 @@ class Trainer:
         return Result(hidden=gradient, gradients=found)
 
     def _used(self) -> int:
-        return sum(tape.size for tape in self._tapes.values())
+        return sum(tape.input_bytes + tape.graph_bytes for tape in self._tapes.values())
+
+    def _make_room(self, size: int) -> None:
+        """Graphs only save time, so they go before a pass is refused."""
+        excess = self._used() + size - self._budget
+        for tape in self._tapes.values():
+            if excess > 0:
+                excess -= tape.graph_bytes
+                tape.drop_graphs()
+        if self._tapes and excess > 0:
+            raise SwarmError("too many forward passes wait for their backward pass on a server", "overloaded")
 
     def _block_stage(self, block: Block, rows: Rows, call: Call, forward: Forward, tape: _Tape) -> Stage:
         adapter = self._holdings.adapters[call.adapter] if call.adapter else None

@@ -62,6 +62,7 @@ async def test_routes_cut_in_different_places_share_a_server(tiny_llama):
         (Step(0, 0, Array.of_tokens([5]), extent=4000), "context of 2048"),
         (Step(0, 0, Array.of_tokens([5]), Logits(2)), "no outputs for 2"),
         (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(temperature=-1))), "temperature"),
+        (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(frequency_penalty=1e300))), "frequency_penalty"),
         (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(logit_bias={999: 1}))), "token id 999"),
     ],
 )

@@ -1,7 +1,5 @@
 """Refuses a call before it joins a batch, where its fault would be everyone's."""
 
-import math
-
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import MAX_TOP, STEP_TOKENS, Forward, Hidden, ModelInfo, Sample, Score, Span, Step
@@ -9,6 +7,7 @@ from blockswarm_server.calls import Call
 
 MAX_PASS_TOKENS = 32768  # in one training pass
 MAX_ROW_TOKENS = 8192  # in a training row with its parent, since its attention mask is dense
+LARGEST_OPTION = 1e30  # sampling works in float32, and torch raises for a number that does not fit
 
 
 def validate(call: Call, model: ModelInfo) -> None:
@@ -42,13 +41,13 @@ def _step(step: Step, span: Span, route_end: int, model: ModelInfo) -> None:
 def _sample(sample: Sample, length: int, model: ModelInfo) -> None:
     sampling, biases = sample.sampling, sample.sampling.logit_bias or {}
     in_range = {
-        "temperature": 0 <= sampling.temperature < math.inf,
+        "temperature": 0 <= sampling.temperature < LARGEST_OPTION,
         "top_p": 0 <= sampling.top_p <= 1,
         "min_p": 0 <= sampling.min_p <= 1,
-        "repetition_penalty": 0 < sampling.repetition_penalty < math.inf,
-        "presence_penalty": math.isfinite(sampling.presence_penalty),
-        "frequency_penalty": math.isfinite(sampling.frequency_penalty),
-        "logit_bias": all(map(math.isfinite, biases.values())),
+        "repetition_penalty": 0 < sampling.repetition_penalty < LARGEST_OPTION,
+        "presence_penalty": abs(sampling.presence_penalty) < LARGEST_OPTION,
+        "frequency_penalty": abs(sampling.frequency_penalty) < LARGEST_OPTION,
+        "logit_bias": all(abs(bias) < LARGEST_OPTION for bias in biases.values()),
     }
     for name, valid in in_range.items():
         if not valid:

@@ -111,6 +111,15 @@ async def test_a_template_that_refuses_or_leaves_its_sandbox_is_an_error(pieces,
         await load(tmp_path).encode([[ChatMessage(role="user", content="a")]])
 
 
+async def test_a_template_sees_a_name_only_where_one_was_given(smol, tmp_path):
+    smol[0].save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.name | default(m.role) }};{% endfor %}")
+    vocabulary = load(tmp_path)
+    messages = [ChatMessage(role="user", content="a"), ChatMessage(role="user", content="a", name="ada")]
+    [tokens] = await vocabulary.encode([messages])
+    assert vocabulary.decode(tokens) == "user;ada;"
+
+
 async def test_a_model_without_a_tokenizer_takes_token_ids(tmp_path):
     vocabulary = load(tmp_path)
     assert await vocabulary.encode([[3, 4]]) == [[3, 4]]

@@ -110,7 +110,7 @@ class Vocabulary:
         if not self.has_chat_template:
             raise SwarmError(f"{self._info.name} has no chat template; send it plain text")
         conversation = [_plain(message) for message in messages]
-        self._admit(sum(1 + len(message["content"]) + len(message["name"] or "") for message in conversation))
+        self._admit(sum(1 + len(message["content"]) + len(message.get("name", "")) for message in conversation))
         try:
             with self._templating:
                 return self._tokenizer.apply_chat_template(
@@ -146,6 +146,8 @@ def _is_chat(context: Context | Text) -> bool:
     return bool(context) and all(isinstance(item, ChatMessage) for item in context)
 
 
-def _plain(message: ChatMessage) -> dict[str, Any]:
+def _plain(message: ChatMessage) -> dict[str, str]:
+    """A template may ask whether a message has a name, so one that was left out stays out."""
     content = message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
-    return {"role": "system" if message.role == "developer" else message.role, "content": content, "name": message.name}
+    plain = {"role": "system" if message.role == "developer" else message.role, "content": content}
+    return plain if message.name is None else plain | {"name": message.name}

@@ -45,12 +45,13 @@ def is_loading(status: Status) -> bool:
 
 
 def ignored_fields(spec: Spec) -> str | None:
-    templated = spec.gateway, spec.quantization.calibration, *spec.pools.values()
+    calibration = spec.quantization.calibration
+    templates = [pool.template for pool in spec.pools.values()] + [calibration.template if calibration else {}]
     given = {
         "cache": spec.cache,
         "model.tokenSecretRef (set HF_TOKEN)": spec.model.token_secret_ref,
         "gateway.tlsSecretName": spec.gateway.tls_secret_name,
-        "pod templates": any(section and section.template for section in templated),
+        "pod templates": spec.gateway.template or any(templates),
     }
     fields = ", ".join(field for field, value in given.items() if value)
     return f"Ignored outside Kubernetes: {fields}" if fields else None

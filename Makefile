@@ -10,7 +10,7 @@ run: .venv/.server
 	$(BIN)/blockswarm generate -f examples/modelswarm.yaml "$$PROMPT"
 
 test: lint
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -98,7 +98,9 @@ async def test_http_errors_have_openais_shape(http):
     [
         ("{}", "wrong", "unauthorized", "refused the token"),
         ("{}", "two\nlines", "unauthorized", "token"),
-        (f"http://127.0.0.1:{free_port()}", "any", "unavailable", "cannot reach the gateway"),
+        pytest.param(
+            f"http://127.0.0.1:{free_port()}", "any", "unavailable", "cannot reach the gateway", id="nobody there"
+        ),
         ("{}/elsewhere", "any", "unavailable", "HTTP 404"),
         ("no address", "any", "invalid", "not a gateway's address"),
     ],

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from blockswarm.address import parse_address
@@ -13,13 +12,13 @@ from blockswarm.endpoint import Endpoint
 from blockswarm.errors import SwarmError
 from blockswarm.ledgers import Completion, GenerateLedger, Ledger, ScoreLedger, TokenizeLedger
 from blockswarm.native import End, GenerateOptions, Model, Request, Token, parse
+from blockswarm.progress import progress_bar
 from blockswarm.protocol import Lora
 
 if TYPE_CHECKING:
     import torch
 
 NEW_TOKENS = 256  # unless the caller says otherwise
-PROGRESS_DELAY = 2.0  # seconds before a call counts as long
 
 TextLike = str | Sequence[int]
 ContextLike = TextLike | Sequence[dict[str, Any]]
@@ -124,7 +123,7 @@ class AsyncSwarm:
         return await self.connection.get("/v1/swarm")
 
     async def _fill(self, name: str, ledger: Ledger, timeout: float | None, progress: bool | None) -> None:
-        with _progress(name, ledger.size, progress) as advance:
+        with progress_bar(name, ledger.size, progress) as advance:
             async with aclosing(self.connection.call(f"/v1/{name}", ledger.remaining, timeout)) as events:
                 async for event in events:
                     advance(ledger.record(event))
@@ -145,15 +144,3 @@ def _portable(adapter: Adapter) -> str | Lora | None:
     if not hasattr(adapter, "snapshot"):
         raise SwarmError(f"adapter must be a served name or come from new_adapter, not a {type(adapter).__name__}")
     return adapter.snapshot()
-
-
-@contextmanager
-def _progress(name: str, total: int, shown: bool | None) -> Iterator[Callable[[int], object]]:
-    """Unless the caller decides, a bar appears on a terminal, once the call has turned out long."""
-    if shown is False or (shown is None and not (sys.stderr and sys.stderr.isatty())):
-        yield lambda done: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(desc=name, total=total, leave=False, delay=0 if shown else PROGRESS_DELAY) as bar:
-        yield bar.update

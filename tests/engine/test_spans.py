@@ -79,6 +79,19 @@ def shared(tiny_llama):
         yield engines
 
 
+async def test_requests_outlive_a_batch_that_runs_out_of_memory(shared, tiny_llama, monkeypatch):
+    run, failures = Runner.run, [torch.OutOfMemoryError()]
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        return run(*arguments)
+
+    monkeypatch.setattr(Runner, "run", fail_once)
+    await assert_matches(shared, reference_model(tiny_llama))
+    assert not failures
+
+
 async def test_a_hung_compute_thread_shows_in_the_report(tiny_llama, monkeypatch):
     monkeypatch.setattr(worker, "STALL_SECONDS", 0.1)
     with Engines(tiny_llama, [(0, 6)], max_context=64) as engines:

@@ -22,7 +22,7 @@ ROWS = [Row(9), Row(3, 0), Row(4, 0), Row(140, 0), Row(0), Row(5, 4), Row(2, 0),
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypatch, family, scarce):
     if scarce:
-        monkeypatch.setattr(training, "GRAPH_WIDTHS", 1 << 40)
+        monkeypatch.setattr(rows_module.Rows, "kept_scores", 1 << 40)
         monkeypatch.setattr(rows_module, "EXPLICIT_KEYS", 0)
     folder = tiny_checkpoint(tmp_path, family)
     model, inputs = reference_model(folder).base_model, torch.randn(sum(row.length for row in ROWS), 64)
@@ -52,6 +52,13 @@ async def test_kept_graphs_make_way_before_a_pass_is_refused(tiny_llama):
             await other.run([Forward(0, inputs, [Row(8)])])
         first, last = await route.run([Backward(0, gradient), Backward(tapes - 1, gradient)])
     torch.testing.assert_close(first.hidden.tensor(), last.hidden.tensor())
+
+
+async def test_a_pass_too_large_for_the_servers_memory_is_refused(tiny_llama):
+    with Engines(tiny_llama, [(0, 6)]) as engines:
+        engines.engines[0]._loader.worker._trainer._budget = 1 << 20
+        with pytest.raises(SwarmError, match="more memory than a server has"):
+            await (await engines.open(RouteRequest(), 60)).run([Forward(0, Array.of_tokens([5] * 600), [Row(600)])])
 
 
 async def test_a_token_does_not_wait_for_a_pass_that_is_under_way(tiny_llama, monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from blockswarm.blocks import Blocks
 from blockswarm.errors import SwarmError
+from blockswarm.progress import progress_bar
 from blockswarm.training import passes
 from blockswarm.training.adapter import Adapter
 from blockswarm.training.pieces import Text
@@ -50,6 +51,7 @@ def update(
     minibatch_size: int = 8,
     hidden: bool = False,
     max_grad_norm: float | None = None,
+    progress: bool | None = None,
 ) -> float:
     """Takes one step down the sum of the minibatches' losses, and returns that sum. After an error it takes none.
 
@@ -61,15 +63,17 @@ def update(
     compute = _evaluate if hidden else _score
     total = 0.0
     optimizer.zero_grad()
-    for start in range(0, len(contexts), minibatch_size):
-        stop = min(start + minibatch_size, len(contexts))
-        with torch.enable_grad():
-            loss = loss_fn(compute(blocks, contexts[start:stop], candidates[start:stop]), list(range(start, stop)))
-        if loss.requires_grad:
-            loss.backward()
-        elif any(map(any, candidates[start:stop])):
-            raise SwarmError("the loss depends on nothing that can be trained; pass adapter=swarm.new_adapter(...)")
-        total += loss.item()
+    with progress_bar("update", len(contexts), progress) as advance:
+        for start in range(0, len(contexts), minibatch_size):
+            stop = min(start + minibatch_size, len(contexts))
+            with torch.enable_grad():
+                loss = loss_fn(compute(blocks, contexts[start:stop], candidates[start:stop]), list(range(start, stop)))
+            if loss.requires_grad:
+                loss.backward()
+            elif any(map(any, candidates[start:stop])):
+                raise SwarmError("the loss depends on nothing that can be trained; pass adapter=swarm.new_adapter(...)")
+            total += loss.item()
+            advance(stop - start)
     if max_grad_norm is not None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm)

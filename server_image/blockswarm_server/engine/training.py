@@ -28,6 +28,7 @@ Pass = Generator[None, None, Work | Result]
 Stage = Callable[[Tensor], list[Tensor]]
 
 HEAD_ROWS = 512  # whose logits exist at once
+MASK_BYTES = 16  # for each query and key
 GRAPH_WIDTHS = 4  # a block's graph keeps about this many tensors as wide as each of its projections' outputs
 
 
@@ -72,12 +73,13 @@ class Trainer:
 
     def _forward(self, call: Call, forward: Forward) -> Pass:
         holdings, is_last = self._holdings, len(call.hops) == 1
+        blocks = [holdings.blocks[index] for index in call.hops[0].span.blocks]
+        widths = [sum(projection.bounds[-1] for projection in block.projections) * GRAPH_WIDTHS for block in blocks]
+        self._check_fits(forward, max(widths))
         rows = Rows(forward.rows, holdings.architecture.rope_offset, holdings.device)
         hidden, tape = holdings.enter([forward.inputs], rows.positions), _Tape(forward.inputs.is_tokens)
-        blocks = [holdings.blocks[index] for index in call.hops[0].span.blocks]
         stages = [self._block_stage(block, rows, call, forward, tape) for block in blocks]
         model = holdings.architecture
-        widths = [sum(projection.bounds[-1] for projection in block.projections) * GRAPH_WIDTHS for block in blocks]
         sizes = [(width * len(hidden) + 2 * model.heads * rows.kept_scores) * hidden.itemsize for width in widths]
         if is_last:
             stages.append(partial(self._finish, forward))
@@ -138,6 +140,15 @@ class Trainer:
                 tape.drop_graphs()
         if self._tapes and excess > 0:
             raise SwarmError("too many forward passes wait for their backward pass on a server", "overloaded")
+
+    def _check_fits(self, forward: Forward, width: int) -> None:
+        """Even a pass that keeps nothing needs one block's activations, and its masks, at once."""
+        rows, count = forward.rows, forward.inputs.rows
+        pairs = sum(row.length * (row.length + (0 if row.parent is None else rows[row.parent].length)) for row in rows)
+        if width * count * self._holdings.architecture.dtype.itemsize + MASK_BYTES * pairs > 2 * self._budget:
+            raise SwarmError(
+                f"a training pass of {count} tokens needs more memory than a server has spare", "too_large"
+            )
 
     def _block_stage(self, block: Block, rows: Rows, call: Call, forward: Forward, tape: _Tape) -> Stage:
         adapter = self._holdings.adapters[call.adapter] if call.adapter else None

@@ -243,6 +243,9 @@ class Worker:
         """A failure ends its session, since the steps behind it assume that it ran."""
         if isinstance(error, SwarmError):
             failure = Failure(str(error), error.code)
+        elif isinstance(error, MemoryError | torch.OutOfMemoryError):  # the batch's fault, so each request tries again
+            log.warning("a batch of %d calls ran out of memory", len(calls))
+            failure = Failure("a server ran out of memory", "lost")
         else:
             log.error("a call failed", exc_info=error)
             failure = Failure(f"a server failed: {type(error).__name__}: {error}", "internal")

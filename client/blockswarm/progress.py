@@ -1,0 +1,19 @@
+"""The bar that a long call shows."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+DELAY_SECONDS = 2.0
+
+
+@contextmanager
+def progress_bar(name: str, total: int, shown: bool | None) -> Iterator[Callable[[int], object]]:
+    """Unless the caller decides, a bar appears on a terminal, once the call has turned out long."""
+    if shown is False or (shown is None and not (sys.stderr and sys.stderr.isatty())):
+        yield lambda done: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(desc=name, total=total, leave=False, delay=0 if shown else DELAY_SECONDS) as bar:
+        yield bar.update

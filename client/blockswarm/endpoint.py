@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from math import inf
+from random import uniform
 from time import monotonic
 from typing import Any, get_args
 
@@ -24,6 +25,7 @@ from blockswarm.protocol import Route, RouteRequest
 
 SILENCE_SECONDS = 5 * HEARTBEAT_SECONDS  # after this the gateway counts as lost
 SLOWEST_UPLOAD = 1e5  # bytes a second
+OVERLOAD_SECONDS = 1.0  # what the gateway's Retry-After asks for
 GRACE_SECONDS = 0.5  # lets the gateway's own account of a timeout, which names the cause, arrive first
 
 
@@ -149,7 +151,10 @@ class Endpoint:
     async def _back_off(self, deadline: Deadline, error: SwarmError) -> None:
         if error.code == "lost" and not self._has_answered:
             raise SwarmError(str(error), "unavailable") from None
-        await deadline.back_off(error)
+        if error.code == "overloaded" and deadline.left > 2 * OVERLOAD_SECONDS:
+            await asyncio.sleep(OVERLOAD_SECONDS * uniform(1, 2))  # apart, or all would be refused again
+        else:
+            await deadline.back_off(error)
 
     async def _refusal(self, token: str) -> SwarmError:
         if (await self._address.locate(again=True)).token != token:

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import DynamicCache
 
-from tests.engine.oracle import THIRDS, assert_matches, random_tokens, swarm_logits
+from tests.engine.oracle import THIRDS, assert_matches, local_logits, random_tokens, swarm_logits
 from tests.support.models import FAMILIES, reference_model, tiny_checkpoint
 from tests.support.route import Engines
 
@@ -41,12 +42,23 @@ async def test_prefill_and_decode_equal_transformers(tmp_path, family, config):
         await assert_matches(engines, reference_model(folder), prompts=(7, 8, 9, 30), more=20)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
-async def test_real_models_equal_transformers(name):
-    model = reference_model(name)
-    blocks = model.config.num_hidden_layers
-    with Engines(name, [(0, 4), (4, 8), (8, blocks)]) as engines:
-        await assert_matches(engines, model, prompts=(9,), more=3)
+async def test_a_real_llama_equals_transformers():
+    name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    with Engines(name, [(0, 4), (4, 8), (8, 32)]) as engines:
+        await assert_matches(engines, reference_model(name), prompts=(9,), more=3)
+
+
+async def test_the_real_gpt2_is_as_near_to_float64_as_transformers_float32():
+    """Its logits pass 100, and in float32 transformers' decoding differs from its own prefill by more than 1e-4."""
+    name, tokens = "openai-community/gpt2", random_tokens(12)
+    exact, model = local_logits(reference_model(name, torch.float64), tokens), reference_model(name)
+    cache, pieces = DynamicCache(config=model.config), [tokens[:9], *([token] for token in tokens[9:])]
+    with torch.no_grad():
+        own = torch.cat([model(torch.tensor([piece]), cache=cache).logits[0] for piece in pieces])
+    with Engines(name, [(0, 4), (4, 8), (8, 12)]) as engines:
+        found = await swarm_logits(engines, tokens, prompt=9)
+    assert (found - exact).abs().mean() < 1e-4
+    assert (found - exact).abs().max() <= max((own - exact).abs().max(), 1e-4) * 1.5  # rounding varies with the CPU
 
 
 async def test_a_sequence_that_outgrows_the_short_rope_is_computed_again_with_the_long_one(tmp_path):

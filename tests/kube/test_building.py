@@ -101,6 +101,14 @@ def test_a_template_replaces_a_volume_or_a_variable_whole():
     assert named(pod["containers"][0]["env"])["HF_HOME"] == variable
 
 
+@pytest.mark.parametrize(("grace", "lingers"), [(0, False), (5, False), (30, True)])
+def test_a_gateway_lingers_only_within_its_grace_period(grace, lingers):
+    gateway = {"template": {"spec": {"terminationGracePeriodSeconds": grace}}}
+    assert (
+        "lifecycle" in gateway_template(OWNER, spec(gateway=gateway), "image:1")["spec"]["containers"][0]
+    ) == lingers
+
+
 def test_a_null_removes_a_field():
     limits = {GPU: None, "nvidia.com/mig-1g.10gb": 1}
     assert templated(resources={"limits": limits})["containers"][0]["resources"] == {

@@ -27,7 +27,7 @@ class EngineSwarm(Swarm):
         return self.engines.report().model
 
     def status(self):
-        return {"replicas": 1, "servers": self.engines.cuts}
+        return {"replicas": 1, "parallel": len(self.engines.cuts)}
 
     def config(self):
         return Path(self.info().name, "config.json").read_text()

@@ -27,6 +27,7 @@ from blockswarm_operator.steps import CreatePod
 GPU = "nvidia.com/gpu"
 CACHE = "/cache"
 
+_LINGER_SECONDS = 5
 _FILES = "/etc/blockswarm"
 _CACHE_FOLDERS = {
     "HF_HOME": "huggingface",
@@ -67,7 +68,10 @@ def gateway_template(owner: Owner, spec: Spec, image: str) -> Object:
         pod["volumes"][0]["projected"]["sources"] += [_secret_file(certificate, key) for key in ("tls.crt", "tls.key")]
     container = pod["containers"][0]
     container["ports"].append({"name": "http", "containerPort": CLIENT_PORT})
-    container["lifecycle"] = {"preStop": {"sleep": {"seconds": 5}}}  # until the Service sends it no new connections
+    # It lingers until the Service sends it no new connections. The API refuses that in a shorter grace period.
+    own = spec.gateway.template.get("spec")
+    if not (isinstance(own, dict) and own.get("terminationGracePeriodSeconds") in range(_LINGER_SECONDS + 1)):
+        container["lifecycle"] = {"preStop": {"sleep": {"seconds": _LINGER_SECONDS}}}
     return templated(pod, spec.gateway.template, owner.labels("gateway"))
 
 

@@ -146,9 +146,7 @@ class Trainer:
         rows, count = forward.rows, forward.inputs.rows
         pairs = sum(row.length * (row.length + (0 if row.parent is None else rows[row.parent].length)) for row in rows)
         if width * count * self._holdings.architecture.dtype.itemsize + MASK_BYTES * pairs > 2 * self._budget:
-            raise SwarmError(
-                f"a training pass of {count} tokens needs more memory than a server has", "too_large"
-            )
+            raise SwarmError(f"a training pass of {count} tokens needs more memory than a server has", "too_large")
 
     def _block_stage(self, block: Block, rows: Rows, call: Call, forward: Forward, tape: _Tape) -> Stage:
         adapter = self._holdings.adapters[call.adapter] if call.adapter else None

@@ -6,7 +6,10 @@ import { count, number } from "./words.js";
 
 const PATIENCE_SECONDS = 30; // for missing blocks, for cache, or for any one step
 
+const FLUSH_MILLISECONDS = 50;
+
 let running = null;
+let unshown = "";
 
 export function enablePrompt() {
   $("#send").addEventListener("click", () => (running ? running.abort() : send()));
@@ -41,6 +44,7 @@ async function send() {
     if (running.signal.aborted) show("Send", "Stopped.");
     else show("Send", error instanceof Refusal ? error.message : `The gateway was lost: ${error.message}`, "bad");
   } finally {
+    flush();
     running = null;
   }
 }
@@ -93,11 +97,18 @@ async function hasChatTemplate(signal) {
   return event.has_chat_template;
 }
 
-/** Follows the text, unless the reader has scrolled back. */
+/** Text is laid out a few times a second: doing it for each token of a fast answer would freeze the page. */
 function append(text) {
+  if (!unshown) setTimeout(flush, FLUSH_MILLISECONDS);
+  unshown += text;
+}
+
+/** Follows the text, unless the reader has scrolled back. */
+function flush() {
   const answer = $("#answer");
   const following = answer.scrollHeight - answer.scrollTop - answer.clientHeight < 8;
-  answer.append(text);
+  answer.append(unshown);
+  unshown = "";
   if (following) answer.scrollTop = answer.scrollHeight;
 }
 

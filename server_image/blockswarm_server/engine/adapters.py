@@ -110,4 +110,8 @@ def banks(block: Block, slots: Sequence[Adapter]) -> list[Tensor]:
             down[slot, part, : len(factors.down)] = factors.down
             up[slot, : len(factors.down), bounds[part] : bounds[part + 1]] = factors.up.T * factors.scale
         tensors += down, up
+    if block.cache.is_cpu:  # a batch streams through them as it does through the weights
+        from blockswarm_server.kernels.cpu.memory import on_huge_pages
+
+        return [on_huge_pages(tensor) if tensor.numel() else tensor for tensor in tensors]
     return tensors

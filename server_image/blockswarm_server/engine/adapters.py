@@ -17,6 +17,7 @@ from blockswarm.lora import CONFIG, WEIGHTS, check_options, scale
 from blockswarm_server.engine.architecture import Architecture, linears
 from blockswarm_server.engine.block import Block
 from blockswarm_server.engine.linear import Projection
+from blockswarm_server.kernels.huge_pages import on_huge_pages
 
 MAX_RANK = 512
 
@@ -111,7 +112,5 @@ def banks(block: Block, slots: Sequence[Adapter]) -> list[Tensor]:
             up[slot, : len(factors.down), bounds[part] : bounds[part + 1]] = factors.up.T * factors.scale
         tensors += down, up
     if block.cache.is_cpu:  # a batch streams through them as it does through the weights
-        from blockswarm_server.kernels.cpu.memory import on_huge_pages
-
         return [on_huge_pages(tensor) if tensor.numel() else tensor for tensor in tensors]
     return tensors

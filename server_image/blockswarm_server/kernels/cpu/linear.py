@@ -12,11 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blockswarm_server.kernels.cpu import ir, memory, op
+from blockswarm_server.kernels.cpu import ir, op
 from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
 from blockswarm_server.kernels.cpu.panels import UNIT, Layout, unpack_kernel
 from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero_tile
+from blockswarm_server.kernels.huge_pages import on_huge_pages
 from blockswarm_server.kernels.matrix import Matrix
 
 BLOCK_ROWS = 96  # rows that stay in the cache while the panels stream past
@@ -35,7 +36,7 @@ class Packed(nn.Module):
         if self.group % UNIT:
             raise ValueError(f"a group of {self.group} weights is not a multiple of {UNIT}")
         panels = self.layout.pack(matrix, self.group).to(device)
-        self.register_buffer("panels", memory.on_huge_pages(panels) if panels.is_cpu else panels)
+        self.register_buffer("panels", on_huge_pages(panels) if panels.is_cpu else panels)
 
     def dense(self) -> Tensor:
         return _ops(self.layout).unpack(self.panels, self.width, self.group)[: self.width, : self.out].T

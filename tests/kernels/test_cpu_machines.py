@@ -14,7 +14,7 @@ import torch
 from llvmlite import binding as llvm
 
 from blockswarm_server.kernels.cpu import attention, linear, lora, machine, op
-from blockswarm_server.kernels.cpu.panels import Layout
+from blockswarm_server.kernels.cpu.panels import Layout, transpose_kernel
 from blockswarm_server.kernels.cpu.vectors import Multiplier
 
 # name: (features, the tests of test_cpu.py that reach code of its own)
@@ -32,7 +32,7 @@ def test_older_cpus_compute_the_same(name):
     if not all(machine.host().has(feature[1:]) for feature in features.split(",")):
         pytest.skip(f"this host cannot run code for {name}")
     command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).with_name("test_cpu.py"), "-k", selection]
-    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    environment = os.environ | {"BLOCKSWARM_KERNEL_CPU_NAME": name, "BLOCKSWARM_KERNEL_CPU_FEATURES": features}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -45,6 +45,7 @@ def test_the_kernels_compile_for_arm():
     for kernel in (
         partial(linear.kernel, Layout(multiplier, "none", False)),
         partial(linear.kernel, Layout(multiplier, "nf4", False)),
+        partial(transpose_kernel, Layout(multiplier, "nf4", False)),
         partial(lora.kernel, multiplier),
         partial(attention.kernel, multiplier, 64, True, True),
     ):
@@ -63,7 +64,7 @@ def answer(number):
 def builds(tmp_path, monkeypatch):
     """What was compiled, from an empty cache."""
     built, build = [], machine.build
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("BLOCKSWARM_KERNEL_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(machine, "build", lambda source, cpu: built.append(source) or build(source, cpu))
     return built
 
@@ -75,6 +76,15 @@ def test_code_is_compiled_once_for_each_source_and_cpu(builds, monkeypatch):
     monkeypatch.setattr(machine, "host", lambda: other)
     assert answer(1) == 1
     assert len(builds) == 3
+
+
+@pytest.mark.parametrize(("variable", "inside"), [("XDG_CACHE_HOME", "blockswarm/kernels"), ("NUMBA_CACHE_DIR", "")])
+def test_the_cache_follows_the_users_cache_folder_or_the_first_releases_variable(
+    tmp_path, monkeypatch, variable, inside
+):
+    monkeypatch.setenv(variable, str(tmp_path))
+    answer(1)
+    assert [path.parent for path in tmp_path.rglob("*.kernel")] == [tmp_path / inside]
 
 
 def test_a_damaged_file_is_rebuilt(builds, tmp_path):

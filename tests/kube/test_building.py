@@ -82,7 +82,7 @@ def test_downloads_and_kernels_go_on_the_cache_volume():
     container = pod["containers"][0]
     assert named(pod["volumes"])["cache"]["persistentVolumeClaim"] == {"claimName": "weights"}
     folder = named(container["volumeMounts"])["cache"]["mountPath"]
-    for name in "HF_HOME", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "NUMBA_CACHE_DIR":
+    for name in "HF_HOME", "XDG_CACHE_HOME", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR":
         assert named(container["env"])[name]["value"].startswith(f"{folder}/")
 
 

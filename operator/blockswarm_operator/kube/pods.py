@@ -34,7 +34,6 @@ _CACHE_FOLDERS = {
     "XDG_CACHE_HOME": "xdg",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
-    "NUMBA_CACHE_DIR": "numba",
 }
 _GROUP_ID = 10001  # the image's
 

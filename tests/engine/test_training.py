@@ -15,7 +15,20 @@ from tests.engine.oracle import THIRDS
 from tests.support.models import reference_model, tiny_checkpoint
 from tests.support.route import Engines
 
-ROWS = [Row(9), Row(3, 0), Row(4, 0), Row(140, 0), Row(0), Row(5, 4), Row(2, 0), Row(0, 0), Row(20)]
+ROWS = [
+    Row(9),
+    Row(3, 0),
+    Row(4, 0),
+    Row(140, 0),
+    Row(0),
+    Row(5, 4),
+    Row(2, 0),
+    Row(0, 0),
+    Row(20),
+    Row(23),
+    Row(6, 9),
+    Row(21),
+]
 
 
 @pytest.mark.parametrize("scarce", [False, True], ids=["graphs kept", "graphs computed again, fused attention"])

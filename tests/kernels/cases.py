@@ -93,7 +93,7 @@ def check_linear(kernels, name, shape, row_counts, dtype, device="cpu"):
     matrix = random_matrix(name, *shape, dtype)
     packed = kernels.pack(matrix, dtype, torch.device(device))
     assert not list(packed.parameters())
-    assert torch.equal(packed.dense().cpu(), matrix.dense(dtype))
+    assert torch.equal(packed.backward(torch.eye(shape[0], dtype=dtype, device=device)).cpu(), matrix.dense(dtype))
     for rows in row_counts:
         x = torch.randn(rows, shape[1]).to(dtype)
         assert_close(packed(_among_nans(x.to(device))), x.float() @ matrix.dense(torch.float32).T, dtype)

@@ -18,7 +18,7 @@ class _ThroughFrozen(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ context.packed.dense(), None
+        return context.packed.backward(gradient), None
 
 
 class Frozen(nn.Module):

@@ -22,7 +22,7 @@ from blockswarm_server.calls import Call
 from blockswarm_server.engine.block import Block
 from blockswarm_server.engine.holdings import Holdings
 from blockswarm_server.engine.linear import Projection
-from blockswarm_server.engine.rows import Rows
+from blockswarm_server.engine.rows import Rows, first_positions
 
 Pass = Generator[None, None, Work | Result]
 Stage = Callable[[Tensor], list[Tensor]]
@@ -144,7 +144,7 @@ class Trainer:
     def _check_fits(self, forward: Forward, width: int) -> None:
         """Even a pass that keeps nothing needs one block's activations, and its masks, at once."""
         rows, count = forward.rows, forward.inputs.rows
-        pairs = sum(row.length * (row.length + (0 if row.parent is None else rows[row.parent].length)) for row in rows)
+        pairs = sum(row.length * (first + row.length) for row, first in zip(rows, first_positions(rows), strict=True))
         if width * count * self._holdings.architecture.dtype.itemsize + MASK_BYTES * pairs > 2 * self._budget:
             raise SwarmError(f"a training pass of {count} tokens needs more memory than a server has", "too_large")
 

@@ -4,6 +4,7 @@ from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import MAX_TOP, STEP_TOKENS, Forward, Hidden, ModelInfo, Sample, Score, Span, Step
 from blockswarm_server.calls import Call
+from blockswarm_server.engine.rows import first_positions
 
 MAX_PASS_TOKENS = 32768  # in one training pass
 MAX_ROW_TOKENS = 8192  # in a training row with its parent, since its attention mask is dense
@@ -67,7 +68,8 @@ def _forward(forward: Forward, span: Span, route_end: int, model: ModelInfo) -> 
     for index, row in enumerate(rows):
         if row.parent is not None and (row.parent >= index or rows[row.parent].parent is not None):
             raise SwarmError("a row's parent must be an earlier row that has none")
-        _length(length := row.length + (0 if row.parent is None else rows[row.parent].length), model)
+    for row, first in zip(rows, first_positions(rows), strict=True):
+        _length(length := first + row.length, model)
         if length > MAX_ROW_TOKENS:
             raise SwarmError(f"a training row of {length} tokens is past the limit of {MAX_ROW_TOKENS}", "too_large")
     if forward.prompts:

@@ -40,6 +40,10 @@ class Packed(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.dense())
 
+    def backward(self, gradient: Tensor) -> Tensor:
+        """The gradient of `forward`'s input."""
+        return gradient @ self.dense()
+
 
 def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module:
     return Packed(matrix, dtype).to(device)
@@ -55,13 +59,17 @@ def attention(
     softcap: float,
     slopes: Tensor | None,
 ) -> Tensor:
-    """Differentiable attention over [tokens, heads, dim]. `distance[q, k]` is how far back a key is; -1 hides it."""
+    """Differentiable attention over [texts, tokens, heads, dim].
+
+    `distance[t, q, k]` is how far back a key is; -1 hides it.
+    """
     if softcap or slopes is not None:
         exact = query.float(), key.float(), value.float()
         return explicit_attention(*exact, distance, scale, window, softcap, slopes).to(query.dtype)
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    return F.scaled_dot_product_attention(query, key, value, _visible(distance, window), scale=scale)[0].transpose(0, 1)
+    key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], dim=2) for x in (key, value))
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    mask = _visible(distance, window)[:, None]
+    return F.scaled_dot_product_attention(query, key, value, mask, scale=scale).transpose(1, 2)
 
 
 def explicit_attention(
@@ -75,16 +83,16 @@ def explicit_attention(
     slopes: Tensor | None,
 ) -> Tensor:
     """The same, with the scores written out in the inputs' dtype."""
-    (count, heads, dim), (length, groups, _) = query.shape, key.shape
-    scores = ((query * scale).transpose(0, 1).reshape(groups, -1, dim) @ key.permute(1, 2, 0)).view(
-        heads, count, length
-    )
+    (texts, count, heads, dim), (_, length, groups, _) = query.shape, key.shape
+    queries = (query * scale).transpose(1, 2).reshape(texts, groups, -1, dim)
+    scores = (queries @ key.transpose(1, 2).contiguous().mT).view(texts, heads, count, length)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
     if slopes is not None:
-        scores = scores - slopes[:, None, None] * distance
-    weights = (scores + torch.where(_visible(distance, window), 0, -torch.inf).to(scores.dtype)).softmax(-1)
-    return (weights.view(groups, -1, length) @ value.transpose(0, 1)).view(heads, count, dim).transpose(0, 1)
+        scores = scores - slopes[:, None, None] * distance[:, None]
+    weights = (scores + torch.where(_visible(distance, window), 0, -torch.inf).to(scores.dtype)[:, None]).softmax(-1)
+    out = weights.view(texts, groups, -1, length) @ value.transpose(1, 2)
+    return out.view(texts, heads, count, dim).transpose(1, 2)
 
 
 def _visible(distance: Tensor, window: int) -> Tensor:
@@ -127,7 +135,8 @@ def attend(
         keys, values = cache[pages, :, :, offsets].unbind(1)
         positions = torch.arange(len(keys), device=table.device)
         distance = positions[rows.start - rows.stop :, None] - positions
-        out[rows] = attention(query[rows], keys, values, distance, scale, window, softcap, slopes)
+        text = query[None, rows], keys[None], values[None], distance[None]
+        out[rows] = attention(*text, scale, window, softcap, slopes)[0]
     return out
 
 

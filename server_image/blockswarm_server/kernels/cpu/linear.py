@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from blockswarm_server.kernels.cpu import ir, op
 from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
-from blockswarm_server.kernels.cpu.panels import UNIT, Layout, unpack_kernel
+from blockswarm_server.kernels.cpu.panels import UNIT, Layout, transpose_kernel
 from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero_tile
 from blockswarm_server.kernels.huge_pages import on_huge_pages
 from blockswarm_server.kernels.matrix import Matrix
@@ -38,8 +38,11 @@ class Packed(nn.Module):
         panels = self.layout.pack(matrix, self.group).to(device)
         self.register_buffer("panels", on_huge_pages(panels) if panels.is_cpu else panels)
 
-    def dense(self) -> Tensor:
-        return _ops(self.layout).unpack(self.panels, self.width, self.group)[: self.width, : self.out].T
+    def backward(self, gradient: Tensor) -> Tensor:
+        """The product with the transposed matrix, which exists only during the call."""
+        panels = _ops(self.layout).transpose(self.panels, self.width, self.group).flatten(1).view(torch.uint8)
+        plain = _ops(Layout(self.layout.multiplier, "none", False))
+        return plain.linear(op.unit_stride(gradient), panels, self.width, self.out + -self.out % UNIT)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != self.layout.multiplier.dtype or x.shape[1:] != (self.width,):
@@ -49,7 +52,7 @@ class Packed(nn.Module):
 
 class Ops(NamedTuple):
     linear: op.Op
-    unpack: op.Op
+    transpose: op.Op
 
 
 @op.once
@@ -62,13 +65,10 @@ def _ops(layout: Layout) -> Ops:
         partial(kernel, layout),
         lambda x, panels, out, group: x.new_empty(x.shape[0], out),
     )
-    unpack = op.define(
-        f"unpack_{variant}",
-        "(Tensor panels, int width, int group) -> Tensor",
-        partial(unpack_kernel, layout),
-        lambda panels, width, group: panels.new_empty(width + -width % UNIT, len(panels) * layout.columns, dtype=dtype),
+    transpose = op.define(
+        f"transpose_{variant}", "(Tensor panels, int width, int group) -> Tensor", partial(transpose_kernel, layout)
     )
-    return Ops(linear, unpack)
+    return Ops(linear, transpose)
 
 
 def kernel(layout: Layout, frame: op.Frame) -> None:

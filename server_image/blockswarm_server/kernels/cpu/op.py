@@ -120,14 +120,15 @@ def source_of(kernel: Callable[[Frame], None]) -> str:
     return ir.write("void @kernel(ptr %stack, i64 %arguments, i64 %results)", body)
 
 
-def define(name: str, schema: str, kernel: Callable[[Frame], None], fake: Op) -> Op:
+def define(name: str, schema: str, kernel: Callable[[Frame], None], fake: Op | None = None) -> Op:
     """Compiles the kernel, or finds it in the cache. The op takes what `kernel` takes from its frame."""
     libtorch, source = ctypes.CDLL(torch._C.__file__), source_of(kernel)
     imports = re.findall(r"^declare \S+ @(\w*torch\w+)", source, re.MULTILINE)
     engine = machine.load(source, {f: ctypes.c_void_p.from_buffer(libtorch[f]).value or 0 for f in imports})
     _engines.append(engine)
     torch.library.define(f"{NAMESPACE}::{name}", schema)
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake)
+    if fake:  # only tracing needs one
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake)
     library, address = ctypes.c_void_p(), ctypes.c_void_p(engine.get_function_address("kernel"))
     failed = libtorch.aoti_torch_library_init_impl(NAMESPACE.encode(), b"CPU", b"blockswarm", 0, ctypes.byref(library))
     if failed or libtorch.torch_library_impl(library, name.encode(), address, ctypes.c_uint64(ABI_VERSION)):

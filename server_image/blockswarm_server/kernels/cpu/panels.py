@@ -6,7 +6,6 @@ input by input, with as many neighbouring inputs side by side as one lane decode
 """
 
 from dataclasses import dataclass
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -115,20 +114,35 @@ class Layout:
         return unit.view(self._word) + (index // inputs_in_word * self.columns + vector * LANES)
 
 
-def unpack_kernel(layout: Layout, frame: Frame) -> None:
-    """Writes the padded matrix, transposed."""
-    weight, units, group_units = frame.tensor(torch.uint8, 2), ceil_div(frame.integer(), UNIT), frame.integer() // UNIT
-    out = frame.result(layout.multiplier.dtype, units * UNIT, weight.shape[0] * layout.columns)
+def transpose_kernel(layout: Layout, frame: Frame) -> None:
+    """Writes the panels of the transposed matrix, decoded, as the format "none" has them."""
+    weight, width, group_units = frame.tensor(torch.uint8, 2), frame.integer(), frame.integer() // UNIT
+    multiplier, columns = layout.multiplier, layout.columns
+    word, depth = Layout(multiplier, "none", False)._word, multiplier.depth
+    out = frame.result(word, ceil_div(width, columns), weight.shape[0] * (columns // depth), columns)
     for panel in parallel(weight.shape[0]):
-        for unit in loop(0, units):
+        for unit in loop(0, ceil_div(width, UNIT)):
             header = weight.at(panel) + unit // group_units * (layout.header_bytes + group_units * layout.unit_bytes)
             codes = header + layout.header_bytes + unit % group_units * layout.unit_bytes
-            for index, vector in product(range(UNIT), range(layout.columns // LANES)):
-                values = layout.floats(codes, vector, index, layout.zeros(header, vector))
-                if (scales := layout.scales(header, vector)) is not None:
-                    values *= scales
-                place = out.at(unit * UNIT + index, panel * layout.columns + vector * LANES)
-                place.store(layout.multiplier.narrow(values, place.dtype))
+            for vector in range(columns // LANES):
+                zeros, scales = layout.zeros(header, vector), layout.scales(header, vector)
+                inputs = [layout.floats(codes, vector, index, zeros) for index in range(UNIT)]
+                inputs = [multiplier.narrow(x if scales is None else x * scales, multiplier.dtype) for x in inputs]
+                corner = out.at(
+                    unit * UNIT // columns, (panel * columns + vector * LANES) // depth, unit * UNIT % columns
+                )
+                for row, words in enumerate(_transposed([x.view(corner.kind) for x in inputs])):
+                    (corner + row * columns).store(words)
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """For each lane, what every vector has there. Their number is a power of two."""
+    count, lanes = len(vectors), vectors[0].lanes
+    while len(vectors) > 1:
+        half, size = len(vectors) // 2, vectors[0].lanes
+        alternating = [lane + side * size for lane in range(size) for side in (0, 1)]
+        vectors = [a.shuffle(b, alternating) for a, b in zip(vectors[:half], vectors[half:], strict=True)]
+    return [vectors[0].shuffle(vectors[0], range(lane * count, (lane + 1) * count)) for lane in range(lanes)]
 
 
 def _nibbles(codes: Tensor) -> Tensor:

@@ -27,3 +27,11 @@ spec:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
         query: max(avg_over_time(blockswarm_swarm_queued_calls{namespace="default", swarm="elastic"}[2m]))
         threshold: "8" # waiting calls for each server
+    # Enough servers leave no queue, so this keeps them for as long as the load lasts.
+    - type: prometheus
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: >-
+          max(avg_over_time(blockswarm_swarm_tokens_per_second{namespace="default", swarm="elastic"}[2m])
+          / (blockswarm_swarm_capacity_tokens_per_second > 0) * blockswarm_swarm_servers)
+        threshold: "0.7" # the share of the capacity that is in use

@@ -2,13 +2,13 @@
 
 New servers are placed around the others. The others move at once to cover missing blocks or those of a server that
 leaves. Any other move waits for the cooldown, and one for throughput also for two searches, seconds apart, to agree.
+A search is costly, and speeds never stand still, so none is made while a bound shows that it could not pay.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from statistics import median
-
-import msgspec
 
 from blockswarm.protocol import Span
 from blockswarm_operator.control import NO_BLOCKS
@@ -18,13 +18,13 @@ from blockswarm_operator.placement.coverage import holders, missing
 from blockswarm_operator.placement.layouts import Candidate
 from blockswarm_operator.placement.moves import Mover, advance
 from blockswarm_operator.placement.planner import place
-from blockswarm_operator.placement.throughput import throughput
+from blockswarm_operator.placement.throughput import capacity, ceiling
 from blockswarm_operator.servers import SPEED_SAMPLES, Server
 from blockswarm_operator.status import Reason
 from blockswarm_operator.versions import Version
 
 SURVEY_SECONDS = 4
-SPEED_DRIFT = 0.03  # a search that found nothing is repeated once a speed has changed by this much
+SPEED_DRIFT = 0.03  # a smaller change of a speed, or gain, is noise
 START_SECONDS = 120  # how long a pod that is starting holds back moves that its arrival would undo
 
 
@@ -83,23 +83,29 @@ def improve(
     arriving = any(server.starting and now - server.first_seen < START_SECONDS for server in version.servers)
     if cooling or arriving or not version.complete or not version.settled:
         return None, None
-    candidates = _candidates(version)
-    if not candidates or (last and (now - last.time < SURVEY_SECONDS or _answers(last, candidates, observation))):
+    if not version.staying or (last and now - last.time < SURVEY_SECONDS):
         return None, last
+    candidates, spans = _candidates(version), [server.span for server in version.staying]
+    had = min(spec.copies, *holders(spans, version.blocks))
+    fits = all(server.room.holds(server.span, version.blocks) for server in version.staying)
+    measured = all(len(server.speeds) == SPEED_SAMPLES for server in version.staying)
+    worthwhile = 1 + max(spec.rebalancing.min_gain, SPEED_DRIFT) if spec.rebalancing.enabled and measured else inf
+    known = last if last and last.is_of(candidates, observation.generation) else None
+    sound = known or (fits and had == spec.copies)  # only throughput is left to gain
+    if sound and _at_most(version, known) / worthwhile <= _carried(version, spans):
+        return None, known and replace(known, promising=False)
+
     plan = _plan(Reason.REBALANCED, version, place(candidates, version.blocks, spec.copies, version.head))
-    had = min(spec.copies, *holders((server.span for server in version.staying), version.blocks))
     gets = min(spec.copies, *holders(plan.targets, version.blocks))
     if gets > had:
         return replace(plan, reason=Reason.REPLICATED), None
-    if gets and not all(server.room.holds(server.span, version.blocks) for server in version.staying):
+    if gets and not fits:
         return replace(plan, reason=Reason.RESIZED), None
-    if any(len(server.speeds) < SPEED_SAMPLES for server in version.staying) and spec.rebalancing.enabled:
-        return None, Survey(now, observation.generation, [], promising=False)
-    gainful = plan.after > plan.before * (1 + max(spec.rebalancing.min_gain, SPEED_DRIFT))
-    promising = spec.rebalancing.enabled and gets == had and gainful
+    promising = gets == had and plan.after / worthwhile > plan.before
     if promising and last and last.promising:
         return plan, None
-    return None, Survey(now, observation.generation, candidates, promising)
+    best = _carried(version, plan.targets if gets == had else spans)
+    return None, Survey(now, observation.generation, candidates, best, promising)
 
 
 def move(version: Version, plan: Plan | None) -> list[Server]:
@@ -115,11 +121,7 @@ def move(version: Version, plan: Plan | None) -> list[Server]:
     if all(s.attentive and s.serving == s.span == spans.get(s.uid, s.span) for s in version.staying):
         targets = {}
     return [
-        replace(
-            server,
-            assignment=msgspec.structs.replace(server.assignment, span=spans.get(server.uid, server.span)),
-            target=targets.get(server.uid, server.span),
-        )
+        replace(server.asking(span=spans.get(server.uid, server.span)), target=targets.get(server.uid, server.span))
         for server in version.servers
     ]
 
@@ -143,17 +145,22 @@ def _candidates(version: Version) -> list[Candidate]:
 def _plan(reason: Reason, version: Version, targets: list[Span]) -> Plan:
     servers, before, after = version.staying, 0.0, 0.0
     if any(server.speed for server in servers) and targets != [server.target for server in servers]:
-        speeds = [candidate.speed for candidate in _candidates(version)]
-        before = throughput([server.target for server in servers], speeds, version.blocks, version.head)
-        after = throughput(targets, speeds, version.blocks, version.head)
+        before, after = _carried(version, [server.target for server in servers]), _carried(version, targets)
     return Plan(reason, servers, targets, before, after)
 
 
-def _answers(survey: Survey, candidates: list[Candidate], observation: Observation) -> bool:
-    """Whether a search now would find nothing, as that one did."""
-    if survey.promising or survey.generation != observation.generation or len(survey.candidates) != len(candidates):
-        return False
-    return all(
-        (old.room, old.span) == (new.room, new.span) and abs(new.speed / old.speed - 1) < SPEED_DRIFT
-        for old, new in zip(survey.candidates, candidates, strict=True)
-    )
+def _carried(version: Version, spans: Sequence[Span]) -> float:
+    speeds = [candidate.speed for candidate in _candidates(version)]
+    sharing = [server.takes_turns for server in version.staying]
+    return capacity(spans, speeds, sharing, version.blocks, version.head).rate
+
+
+def _at_most(version: Version, survey: Survey | None) -> float:
+    """The most throughput that a search could find. It has risen since a survey by no more than some speed has."""
+    speeds = [candidate.speed for candidate in _candidates(version)]
+    limit = ceiling(speeds, version.blocks, version.head)
+    if survey is None:
+        return limit
+    rises = [speed / old.speed for speed, old in zip(speeds, survey.candidates, strict=True)]
+    steady = all(abs(rise - 1) < SPEED_DRIFT for rise in rises)
+    return min(limit, survey.best * (1 if steady else max(rises)))

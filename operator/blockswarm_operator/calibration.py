@@ -7,13 +7,13 @@ The result is kept in the status. To the rest of the reconciler it is a model in
 
 from dataclasses import dataclass, field
 
+from blockswarm_operator.conditions import Verdict
 from blockswarm_operator.control import Calibrated
 from blockswarm_operator.observation import Job, Observation
 from blockswarm_operator.settings import calibration_inputs, calibration_revision
 from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import CalibrationStatus, ConditionType, Reason, Status
 from blockswarm_operator.steps import CreateJob, DeleteJob, Event, Step
-from blockswarm_operator.summary import Verdict
 from blockswarm_operator.wording import quoted
 
 
@@ -21,7 +21,7 @@ from blockswarm_operator.wording import quoted
 class Decision:
     served: Spec  # what servers are made from
     steps: list[Step]
-    waiting: bool = False  # for the spec's weights; servers that run go on, and none is created
+    waiting: bool = False  # for the spec's weights; the earlier ones go on serving
     result: CalibrationStatus | None = None
     verdicts: dict[ConditionType, Verdict] = field(default_factory=dict)  # these overrule the servers' own
 

@@ -20,7 +20,13 @@ class Survey:
     time: float
     generation: int
     candidates: list[Candidate]
+    best: float  # tokens a second
     promising: bool
+
+    def is_of(self, candidates: list[Candidate], generation: int) -> bool:
+        """Whether nothing but speeds has changed."""
+        then, now = ([(each.room, each.span) for each in side] for side in (self.candidates, candidates))
+        return (self.generation, then) == (generation, now)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +34,7 @@ class Memory:
     status: Status = field(default_factory=Status)
     servers: Mapping[str, Server] = field(default_factory=dict)  # by uid
     creations: tuple[CreatePod, ...] = ()  # asked for in the last round
+    rejections: Mapping[str, int] = field(default_factory=dict)  # by revision, the tries whose pods never ran
     moved_at: float | None = None
     survey: Survey | None = None
     rate_shown_at: float = 0.0

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from blockswarm_operator.control import Assignment, Calibrated, Progress, Report
 from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import Reason
+
+Refusal = Literal["quota", "template"]  # only the first may pass once another pod has gone
 
 
 @dataclass(frozen=True)
@@ -58,5 +61,11 @@ class Observation:
     jobs: Sequence[Job] = ()
     gateway_ready: bool = False
     trouble: Trouble | None = None  # of no one server: a pod that the API refused, a gateway that cannot start
+    refusals: Mapping[str, Refusal] = field(default_factory=dict)  # by pool, why it gets no pod of the spec
     url: str | None = None  # these two only pass into the status
     selector: str | None = None
+
+    @property
+    def rolled_image(self) -> str:
+        """The default image, as far as it counts in a pool's revision."""
+        return self.image if self.roll_servers else ""

@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from blockswarm_operator import balancing, budget, calibration, wording
+from blockswarm_operator.conditions import Verdict, condition
+from blockswarm_operator.fallback import Fallback, record
 from blockswarm_operator.memory import Memory
 from blockswarm_operator.observation import Observation
 from blockswarm_operator.rollout import Rollout, depart
 from blockswarm_operator.servers import Server, observe
-from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import ConditionType, Reason, Status
 from blockswarm_operator.steps import Assign, DeletePod, Event, Protect, Step
-from blockswarm_operator.summary import Verdict, condition, summarize
+from blockswarm_operator.summary import summarize
 from blockswarm_operator.versions import by_version, pin
 
 RATE_SECONDS = 10  # the least time between two changes of tokens/s in the status
@@ -27,23 +28,25 @@ class Outcome:
     steps: tuple[Step, ...]
     status: Status
     memory: Memory
-    served: Spec  # what `CreatePod` makes servers from: the spec, with a calibrated model in place of its own
 
 
 def reconcile(observation: Observation, memory: Memory, now: float) -> Outcome:
     """`now` is in seconds since the epoch."""
     weights = calibration.decide(observation, memory.status)
     observation = replace(observation, spec=weights.served)
-    servers = _servers(observation, memory, now)
-    departures = Rollout(observation, servers, now, weights.waiting).departures()
+    last = memory.status
+    fallback = Fallback.of(last.last_served, observation.spec)
+    servers = _servers(observation, memory, fallback, now)
+    before = Rollout(observation, servers, now, weights.waiting, fallback, memory.rejections)
+    departures = before.departures()
     events = [wording.deletion_event(s, departures.deleted[s.uid]) for s in servers if s.uid in departures.deleted]
     servers, plans, memory = _balance(observation, depart(servers, departures), memory, now)
-    swarm = Rollout(observation, servers, now, weights.waiting)
+    swarm = replace(before, servers=servers, fallback=None if departures.ends_fallback else fallback)
     creations = swarm.creations(memory.creations)
 
-    last = memory.status
     status = summarize(swarm, departures.held, last, now - memory.rate_shown_at >= RATE_SECONDS, weights.verdicts)
-    status = status.model_copy(update={"calibration": weights.result})
+    served = record(swarm.current, observation.spec) or (None if departures.ends_fallback else last.last_served)
+    status = status.model_copy(update={"calibration": weights.result, "last_served": served})
     events += [*map(wording.plan_event, plans), *_warnings(last, status)]
     steps = (*_pod_steps(swarm, memory), *creations, *weights.steps, *events)
     memory = replace(
@@ -51,9 +54,10 @@ def reconcile(observation: Observation, memory: Memory, now: float) -> Outcome:
         status=status,
         servers={server.uid: server for server in servers},
         creations=tuple(creations),
+        rejections=before.rejections_after(departures),
         rate_shown_at=now if status.tokens_per_second != last.tokens_per_second else memory.rate_shown_at,
     )
-    return Outcome(steps, status, memory, weights.served)
+    return Outcome(steps, status, memory)
 
 
 def refuse(status: Status, generation: int, message: str, now: float) -> Status:
@@ -63,13 +67,13 @@ def refuse(status: Status, generation: int, message: str, now: float) -> Status:
     return status.model_copy(update={"observed_generation": generation, "conditions": [ready, *others]})
 
 
-def _servers(observation: Observation, memory: Memory, now: float) -> list[Server]:
+def _servers(observation: Observation, memory: Memory, fallback: Fallback | None, now: float) -> list[Server]:
     servers = [
         observe(pod, observation.reports.get(pod.uid), memory.servers.get(pod.uid), now) for pod in observation.pods
     ]
     current, *earlier = by_version(servers, observation.spec).values()
-    pinned = pin(current, observation.spec, memory.status.model, now)
-    return _in_order([*pinned, *(server for version in earlier for server in version.servers)])
+    others = [fallback.pin(server) if fallback else server for version in earlier for server in version.servers]
+    return _in_order([*pin(current, observation.spec, memory.status.model, now), *others])
 
 
 def _balance(

@@ -6,59 +6,26 @@ cannot get an extra pod goes one below its replicas instead. Pods of other weigh
 the old version keeps a whole route until the new one has its own.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, count, islice
 from math import inf
 
+from blockswarm_operator.fallback import Fallback
 from blockswarm_operator.observation import Observation
 from blockswarm_operator.placement.coverage import holders
+from blockswarm_operator.pools import Pool, by_pool
 from blockswarm_operator.servers import Server
-from blockswarm_operator.settings import pool_revision
+from blockswarm_operator.settings import pool_revision, version_of
 from blockswarm_operator.status import Reason
 from blockswarm_operator.steps import CreatePod
 from blockswarm_operator.versions import Version, by_version
 
 SCHEDULING_SECONDS = 10  # an extra pod that is unschedulable for this long means that there is no spare GPU
-EXIT_SECONDS = 30  # a deleted pod that is silent for longer is on a lost node, and may stay listed for ever
 OLD_IMAGE_SECONDS = 30  # any other fault that lasts this long is tried on the default image, if that has changed
 REPLACE_AFTER = {Reason.COMPUTE_STALLED: 10, Reason.UNREACHABLE: 60, Reason.LOAD_FAILED: 120}  # seconds
-
-
-@dataclass(frozen=True)
-class Pool:
-    name: str
-    replicas: int  # 0 for a pool that the spec no longer has
-    revision: str
-    servers: list[Server]  # those that are not being deleted
-    emptying: bool  # some pod of it is, and so will free its GPU
-
-    @cached_property
-    def fresh(self) -> list[Server]:
-        return [server for server in self.servers if not self.outdated(server)]
-
-    @cached_property
-    def stale(self) -> list[Server]:
-        return [server for server in self.servers if self.outdated(server)]
-
-    def outdated(self, server: Server) -> bool:
-        return server.pod.revision != self.revision or server.pod.cordoned
-
-    def in_order_of_leaving(self) -> list[Server]:
-        """A pod that has begun to leave comes first, so that the choice holds from round to round."""
-        return sorted(
-            (server for server in reversed(self.servers) if not server.starting),
-            key=lambda s: (not s.leaving, not self.outdated(s), not s.pod.cordoned, s.span.size > 0, s.pod.protected),
-        )
-
-    @property
-    def surplus(self) -> int:
-        return sum(server.usable for server in self.servers) - self.replicas
-
-    @property
-    def renewed(self) -> bool:
-        return sum(server.usable for server in self.fresh) >= self.replicas
+BACKOFF_SECONDS = (5, 10, 20, 40, 80, 160, 300)  # before each next try of a pool whose pods end before they have run
 
 
 @dataclass
@@ -66,6 +33,7 @@ class Departures:
     leaving: set[str]  # by uid; these are left out of the placement
     deleted: dict[str, str]  # by uid, the cause
     held: list[Server]  # these should go, but no other server can take their blocks
+    ends_fallback: bool = False  # the earlier weights lose their route on purpose
 
 
 @dataclass(frozen=True)
@@ -74,19 +42,12 @@ class Rollout:
     servers: Sequence[Server]
     now: float
     waiting: bool = False  # for calibration: no pod of the spec's version can start yet, so none makes way for one
+    fallback: Fallback | None = None
+    rejections: Mapping[str, int] = field(default_factory=dict)  # as in `Memory`
 
     @cached_property
     def pools(self) -> list[Pool]:
-        spec, pools = self.observation.spec, []
-        image = self.observation.image if self.observation.roll_servers else ""
-        for name in dict.fromkeys([*spec.pools, *(server.pod.pool for server in self.servers)]):
-            own = [server for server in self.servers if server.pod.pool == name]
-            wanted = spec.pools.get(name)
-            revision = pool_revision(spec, name, image) if wanted else ""
-            alive = [server for server in own if not server.gone]
-            emptying = any(server.gone and server.silent_for(self.now) < EXIT_SECONDS for server in own)
-            pools.append(Pool(name, wanted.replicas if wanted else 0, revision, alive, emptying))
-        return pools
+        return by_pool(self.servers, self.observation, self.now, *(self.fallback.spec.pools if self.fallback else ()))
 
     @cached_property
     def versions(self) -> dict[str, Version]:
@@ -99,12 +60,9 @@ class Rollout:
     @cached_property
     def starting(self) -> bool:
         """Whether some pod is on its way, counting those that this round creates."""
-        due = not self._refused and any(map(self._vacancies, self.pools))
+        refused = self.observation.refusals
+        due = any(self._stand_ins(p) or (self._vacancies(p) and p.name not in refused) for p in self.pools)
         return due or any(server.starting for server in self.servers)
-
-    @property
-    def _refused(self) -> bool:
-        return self.observation.trouble is not None and self.observation.trouble.reason == Reason.POD_REFUSED
 
     @cached_property
     def may_interrupt(self) -> bool:
@@ -115,7 +73,8 @@ class Rollout:
 
     def departures(self) -> Departures:
         if not any(pool.replicas for pool in self.pools):
-            return Departures(set(), {s.uid: "the swarm is scaled to zero" for s in self.servers if not s.gone}, [])
+            deleted = {server.uid: "the swarm is scaled to zero" for server in self.servers if not server.gone}
+            return Departures(set(), deleted, [], ends_fallback=True)
         result = Departures(set(), {}, [])
         for pool in self.pools:
             result.deleted.update(self._useless(pool))
@@ -133,11 +92,37 @@ class Rollout:
             names = (
                 name for name in chain(again, (each for each in numbered if each not in again)) if name not in taken
             )
-            steps += [CreatePod(name, pool.name, pool.revision) for name in islice(names, self._vacancies(pool))]
+            if self.fallback and (lacking := self._lacking(pool)) > 0:
+                spec = self.fallback.spec
+                revision = pool_revision(spec, pool.name, self.observation.rolled_image)
+                steps += [CreatePod(name, pool.name, revision, spec, stand_in=True) for name in islice(names, lacking)]
+            spec = self.observation.spec
+            steps += [CreatePod(name, pool.name, pool.revision, spec) for name in islice(names, self._vacancies(pool))]
         return steps
 
+    def rejections_after(self, departures: Departures) -> dict[str, int]:
+        """A count lasts until every pool of its revision works, or no pool has that revision."""
+        tried = {s.pod.revision for s in self.servers if s.rejected and s.uid in departures.deleted}
+        unproven = {pool.revision for pool in self.pools if not pool.renewed}
+        versions = {self.fallback.recorded.version} if self.fallback else set()
+        counts = {each: self.rejections.get(each, 0) + (each in tried) for each in {*self.rejections, *tried}}
+        return {each: tries for each, tries in counts.items() if each in unproven or version_of(each) in versions}
+
+    def _lacking(self, pool: Pool) -> int:
+        """The pods of the earlier weights that a pool lacks; negative if it has more than it needs."""
+        if self.fallback is None:
+            return 0
+        nearly_there = self.current.fits_without(set())
+        wanted = 0 if nearly_there else self.fallback.wanted(pool, self.servers, self.waiting)
+        return wanted - sum(map(self.fallback.keeps, pool.servers))
+
+    def _stand_ins(self, pool: Pool) -> int:
+        """Those that this round asks for, and can expect to get."""
+        refused = self.observation.trouble is not None and self.observation.trouble.reason == Reason.POD_REFUSED
+        return 0 if refused else max(self._lacking(pool), 0)
+
     def _vacancies(self, pool: Pool) -> int:
-        if self.waiting:
+        if self.waiting or self._stand_ins(pool):
             return 0
         surge = self.observation.spec.rollout.max_surge
         free = pool.replicas + surge - sum(not server.pod.cordoned for server in pool.servers)
@@ -151,13 +136,16 @@ class Rollout:
         """Pods that can go at once, since no route depends on them."""
         healthy = all(server.usable or self._unschedulable(server) for server in pool.fresh)
         extra = len(pool.fresh) - pool.replicas
+        fallback = self.fallback if self._lacking(pool) >= 0 else None
         for server in reversed(pool.servers):
             version, fault = self.versions[server.version], server.fault
             idle = not server.span.size or (fault and not server.serving.size and not server.pod.ready)
-            if server.pod.exited:
+            if server.pod.exited and not server.rejected:
                 yield server.uid, server.pod.trouble.message if server.pod.trouble else "it has exited"
             elif idle and fault and server.faulty_for(self.now) >= self._patience(server, fault.reason):
                 yield server.uid, fault.message
+            elif fallback and fallback.keeps(server):
+                continue
             elif pool.outdated(server):
                 superseded = self._superseded(server) and not version.fits_without(set())
                 if superseded or (idle and not server.usable and (healthy or not server.span.size)):
@@ -167,6 +155,8 @@ class Rollout:
                 yield server.uid, self._cause(pool, server)
 
     def _patience(self, server: Server, fault: Reason) -> float:
+        if server.rejected:
+            return BACKOFF_SECONDS[min(self.rejections.get(server.pod.revision, 0), len(BACKOFF_SECONDS) - 1)]
         return REPLACE_AFTER.get(fault, inf if server.pod.image == self.observation.image else OLD_IMAGE_SECONDS)
 
     def _retire(self, pool: Pool, result: Departures) -> None:
@@ -193,6 +183,7 @@ class Rollout:
             if server.leaving and version.settled and self.current.settled:
                 if dispensable or self._covered(server, result):
                     result.deleted[server.uid] = self._cause(pool, server)
+                    result.ends_fallback |= version is not self.current and not version.fits_without(result.leaving)
                 else:
                     result.held.append(server)
         busy = self.starting or not self.current.settled or any(s.uid in result.leaving for s in pool.servers)
@@ -212,7 +203,9 @@ class Rollout:
         """Whether a new pod can start only after an old one has gone."""
         if self.waiting or not pool.replicas or all(server.pod.revision == pool.revision for server in pool.servers):
             return False
-        refused = self._refused and len(pool.fresh) < pool.replicas
+        if (refusal := self.observation.refusals.get(pool.name)) == "template":  # room would not help
+            return False
+        refused = refusal == "quota" and len(pool.fresh) < pool.replicas
         waited = any(self._unschedulable(s) and s.faulty_for(self.now) >= SCHEDULING_SECONDS for s in pool.fresh)
         return not pool.emptying and (self.observation.spec.rollout.max_surge == 0 or refused or waited)
 

@@ -4,9 +4,12 @@ Servers are known by their pod's uid, so nothing passes from a pod to its succes
 a pod counts as done even while the observation lags behind it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import median
+
+import msgspec
 
 from blockswarm.protocol import Span
 from blockswarm_operator.control import NO_BLOCKS, Assignment, Report, Room
@@ -16,7 +19,7 @@ from blockswarm_operator.settings import version_of
 from blockswarm_operator.status import Reason
 
 SILENCE_SECONDS = 6  # a server's last report stands in for this long
-SPEED_SAMPLES = 9  # a second apart; their median passes over noise, and follows a real change in one step
+SPEED_SAMPLES = 9  # a second or more apart; their median passes over noise, and follows a real change in one step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +58,17 @@ class Server:
         return self.deleted or self.pod.terminating
 
     @property
+    def rejected(self) -> bool:
+        """Whether it ended before it had run, as when its node does not admit it. A successor may fare no better."""
+        return self.pod.exited and self.pod.trouble is not None and self.up_since is None and not self.span.size
+
+    @property
     def speed(self) -> float | None:
         return median(self.speeds) if self.speeds else None
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.report is not None and self.report.takes_turns
 
     @property
     def room(self) -> Room:
@@ -101,6 +113,16 @@ class Server:
         return None
 
     @property
+    def troubles(self) -> Iterator[Trouble]:
+        """Its fault, and then those of its adapters."""
+        if self.gone:
+            return
+        if self.fault:
+            yield self.fault
+        for name, error in sorted(self.report.adapter_errors.items() if self.report else ()):
+            yield Trouble(Reason.ADAPTER_FAILED, f"adapter {name}: {error}")
+
+    @property
     def open(self) -> bool:
         """Whether routes may go through it."""
         stalled = self.fault is not None and self.fault.reason == Reason.COMPUTE_STALLED
@@ -135,6 +157,9 @@ class Server:
     @property
     def settled(self) -> bool:
         return self.target.size > 0 and self.serving == self.span == self.target
+
+    def asking(self, **changes: object) -> "Server":
+        return replace(self, assignment=msgspec.structs.replace(self.assignment, **changes))
 
     def silent_for(self, now: float) -> float:
         return 0.0 if self.silent_since is None else now - self.silent_since

@@ -111,6 +111,17 @@ class CalibrationStatus(Part):
     """The same, once quantized."""
 
 
+class LastServed(Part):
+    spec: str
+    """What their servers are made from, as JSON."""
+    version: str
+    """As in `status.model`."""
+    commit: str
+    """The commit that they were pinned to."""
+    dtype: str
+    """What they computed in."""
+
+
 class ServerStatus(Part):
     name: str
     """The pod's name."""
@@ -149,6 +160,8 @@ class Status(Part):
     """The weights that the swarm is pinned to."""
     calibration: CalibrationStatus | None = None
     """The result of the calibration that the spec asks for."""
+    last_served: LastServed | None = None
+    """The weights that were last served in full. Until new ones are, a lost server of these is replaced."""
     coverage: str | None = None
     """The blocks that are served, out of all, as in 28/30."""
     missing_blocks: str | None = None

@@ -4,9 +4,10 @@ A shell takes a round's steps in order. When one is refused it skips the rest of
 asks again. Every step is safe to repeat.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from blockswarm_operator.control import Assignment
+from blockswarm_operator.spec import Spec
 from blockswarm_operator.status import Reason
 
 
@@ -17,6 +18,8 @@ class CreatePod:
     name: str
     pool: str
     revision: str
+    spec: Spec = field(repr=False)  # what it is made from; a calibrated model is in place of the manifest's own
+    stand_in: bool = False  # for a lost server of the earlier weights
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,10 @@ class Event:
 Step = CreatePod | DeletePod | Assign | Protect | CreateJob | DeleteJob | Event
 
 
-def chain_of(step: Step) -> tuple[str, ...]:
+def chain_of(step: Step) -> tuple[object, ...]:
     """A change to a pod may rely on those before it, and the new pods of one pool would all be refused alike."""
     if isinstance(step, CreatePod):
-        return "pool", step.pool
+        return "pool", step.pool, step.stand_in
     if isinstance(step, CreateJob | DeleteJob):
         return "job", step.name
     return ("events",) if isinstance(step, Event) else ("pods",)

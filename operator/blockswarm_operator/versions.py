@@ -5,11 +5,9 @@ Its commit and dtype are resolved once, from the first servers' reports, and the
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import median
-
-import msgspec
 
 from blockswarm.protocol import ModelInfo, Span
 from blockswarm_operator.placement.coverage import can_cover, missing
@@ -78,32 +76,30 @@ def by_version(servers: Sequence[Server], spec: Spec) -> dict[str, Version]:
 def pin(version: Version, spec: Spec, recorded: ModelStatus | None, now: float) -> list[Server]:
     """Puts the commit, the dtype and the spec's adapters in the assignments of the spec's version."""
     commit, dtype = _commit(version, spec, recorded), _dtype(version, spec, recorded, now)
-    adapters = {adapter.name: adapter.source for adapter in spec.adapters}
     if not (commit and dtype):
         return list(version.servers)
-    return [
-        replace(
-            server, assignment=msgspec.structs.replace(server.assignment, commit=commit, dtype=dtype, adapters=adapters)
-        )
-        for server in version.servers
-    ]
+    return [pinned(server, commit, dtype, spec) for server in version.servers]
+
+
+def pinned(server: Server, commit: str, dtype: str, spec: Spec) -> Server:
+    return server.asking(commit=commit, dtype=dtype, adapters={each.name: each.source for each in spec.adapters})
 
 
 def _commit(version: Version, spec: Spec, recorded: ModelStatus | None) -> str | None:
-    pinned = [server.assignment.commit for server in version.servers if server.assignment.commit]
+    asked = [server.assignment.commit for server in version.servers if server.assignment.commit]
     found = [s.report.model.commit for s in version.servers if s.report and s.report.model and not s.gone]
     if spec.model.name.startswith("/"):  # a folder's earlier content is gone once no server holds it
-        return next((commit for commit in pinned if commit in found or not found), found[0] if found else None)
+        return next((commit for commit in asked if commit in found or not found), found[0] if found else None)
     if recorded and (recorded.name, recorded.revision) == (spec.model.name, spec.model.revision):
-        pinned.append(recorded.commit)
-    return next(iter(pinned + found), None)
+        asked.append(recorded.commit)
+    return next(iter(asked + found), None)
 
 
 def _dtype(version: Version, spec: Spec, recorded: ModelStatus | None, now: float) -> str | None:
     if spec.dtype != "auto":
         return spec.dtype
-    if pinned := next((server.assignment.dtype for server in version.servers if server.assignment.dtype), None):
-        return pinned
+    if asked := next((server.assignment.dtype for server in version.servers if server.assignment.dtype), None):
+        return asked
     if recorded and recorded.version == weights_version(spec):
         return recorded.dtype
     reports = [server.report for server in version.servers if server.report]

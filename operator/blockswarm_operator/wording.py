@@ -1,6 +1,7 @@
 """The text of Events, and the phrases that conditions share with them."""
 
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 
 from blockswarm_operator.balancing import Plan
 from blockswarm_operator.control import Report
@@ -45,6 +46,10 @@ def names(servers: Iterable[Server]) -> str:
 
 def quoted(message: str) -> str:
     return message if len(message) <= MAX_QUOTED else message[:MAX_QUOTED] + "..."
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def plan_event(plan: Plan) -> Event:

@@ -3,16 +3,21 @@
 Each of two servers has room for half of the model, so every block starts with a single copy.
 """
 
+import base64
 import json
 import re
+import secrets
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from blockswarm import Swarm
+from blockswarm.errors import SwarmError
 from blockswarm_operator.kube.pods import GPU
 from tests.cluster.cluster import PATIENCE, wait_for
+from tests.cluster.policy import admits, sockets
 from tests.cluster.stage import installed
 
 pytestmark = pytest.mark.cluster
@@ -39,12 +44,10 @@ def stage(cluster, images, tmp_path_factory):
 def traffic_pod(stage):
     script = Path(__file__).with_name("traffic.py").read_text()
     confined = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
-    spec = stage.template("traffic", image=stage.images.server, command=["python", "-c", script])["spec"]
+    access = [{"name": "access", "secret": {"secretName": "tiny-access"}}], [{"name": "access", "mountPath": "/access"}]
+    spec = stage.template("traffic", *access, image=stage.images.server, command=["python", "-c", script])["spec"]
     spec["containers"][0]["securityContext"] = confined
-    spec["containers"][0]["env"] += [
-        {"name": "SWARM", "value": "tiny"},
-        {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "tiny-access", "key": "token"}}},
-    ]
+    spec["containers"][0]["env"].append({"name": "SWARM", "value": "tiny"})
     spec["securityContext"] = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     spec["terminationGracePeriodSeconds"] = 0
     return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "traffic"}, "spec": spec}
@@ -96,6 +99,53 @@ def test_a_steady_swarm_costs_no_writes(stage):
     wait_for(stays_still, timeout=90)  # the counters are the whole cluster's
 
 
+def test_the_network_policy_admits_every_call_that_is_made_and_strangers_only_to_the_gateways(stage):
+    await_requests(stage)
+    policy, pods = stage.get("networkpolicy/tiny"), {pod["status"]["podIP"]: pod for pod in stage.list("pods")}
+    members = stage.pods("tiny") | stage.pods("tiny", "gateway")
+    elsewhere = {"metadata": members[min(members)]["metadata"] | {"namespace": "other"}}
+    (operator,) = stage.list("pods", "--selector=app.kubernetes.io/component=operator")
+    called = set()
+    for name, target in members.items():
+        ports, calls = sockets(stage, name)
+        calls = [(pods[address], port) for address, port in calls if address in pods]  # the rest are the kubelet's
+        assert all(admits(policy, source, target, port) for source, port in calls)
+        called |= {port for _, port in calls}
+        public = {8000} if "gateway" in name else set()
+        for source, allowed in (stage.get("pod/traffic"), public), (elsewhere, public), (operator, public | {9000}):
+            assert {port for port in ports if admits(policy, source, target, port)} == allowed
+    assert called == {7000, 7001, 8000, 9000}
+
+
+def test_the_token_and_the_key_rotate_in_running_pods(stage, settle):
+    members = stage.pods("tiny") | stage.pods("tiny", "gateway")
+    names = {"token": "secret/tiny-access", "key": "secret/tiny-key"}
+    old = {key: base64.b64decode(stage.get(name)["data"][key]).decode() for key, name in names.items()}
+    new = {key: secrets.token_hex(32) for key in names}
+    files = [("traffic", "/access", "token"), *((name, "/etc/blockswarm", "key") for name in members)]
+    files += [(name, "/etc/blockswarm", "token") for name in stage.pods("tiny", "gateway")]
+
+    def delivered(texts):
+        # Any change to a pod has its kubelet look at the Secrets now, and not within a minute.
+        stage.kubectl("annotate", "pods", "traffic", *members, "--overwrite", f"look={time.time()}")
+        return all(
+            stage.kubectl("exec", pod, "--", "cat", f"{folder}/{key}") == texts[key] for pod, folder, key in files
+        )
+
+    for lines in (old, new), (new, old), (new,):
+        texts = {key: "\n".join(line[key] for line in lines) for key in names}
+        for key, name in names.items():
+            stage.patch(name, {"stringData": {key: texts[key]}})
+        wait_for(partial(delivered, texts))
+        settle()
+    now = stage.pods("tiny") | stage.pods("tiny", "gateway")
+    assert uids(now) == uids(members)
+    assert not any(pod["status"]["containerStatuses"][0]["restartCount"] for pod in now.values())
+    with stage.port_forward("service/tiny", 8000) as url, Swarm(url, token=old["token"]) as swarm:
+        pytest.raises(SwarmError, swarm.status).match("not this swarm's")
+    # In the next story, pods that have only ever had the new key join these.
+
+
 def test_the_only_holder_of_a_span_and_a_gateway_are_deleted(stage, settle):
     servers, gateways = stage.pods("tiny"), stage.pods("tiny", "gateway")
     stage.kubectl("delete", "pod", min(servers), min(gateways))
@@ -131,6 +181,16 @@ def test_a_new_version_of_the_model_takes_over_from_a_whole_route_of_the_old(sta
     stage.patch("modelswarm/tiny", {"spec": {"maxContext": 512}})  # servers that differ in it share no route
     settle()
     wait_for(lambda: not uids(stage.pods("tiny")) & old)
+
+
+def test_a_server_that_is_lost_while_the_new_weights_cannot_load_is_replaced(stage, settle):
+    lost = min(stage.pods("tiny"))
+    stage.patch("modelswarm/tiny", {"spec": {"model": {"name": "/misspelt"}}})
+    stage.wait_for_reason("tiny", "ModelNotFound")
+    stage.kubectl("delete", "pod", lost)
+    await_requests(stage)
+    stage.patch("modelswarm/tiny", {"spec": {"model": {"name": "/model"}}})
+    settle()
 
 
 def pretend_gpus(stage):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 
+from blockswarm_operator.kube.jobs import RETRIES
 from blockswarm_operator.manifest import read_manifest
 from blockswarm_operator.spec import Spec
 from tests.cluster.cluster import ROOT, CommandFailed, wait_for
@@ -88,12 +89,18 @@ def test_the_role_grants_no_more_than_is_needed(stage):
 
 
 def test_the_status_says_why_pods_do_not_run(stage, start):
+    node = stage.list("nodes")[0]["metadata"]["name"]
     faults = {
         "nowhere": ({"pod": {"nodeSelector": {"gpu": "none"}}}, "Unschedulable", "selector"),
         "absent": ({"container": {"image": "localhost/no:1", "imagePullPolicy": "Never"}}, "ImagePullFailed", "no:1"),
         "crash": ({"container": {"command": ["sh", "-c", "echo no luck; exit 3"]}}, "ContainerFailed", "no luck"),
         "misspelt": ({"pod": {"nodeSelecter": {}}}, "PodRefused", "nodeSelecter"),
         "privileged": ({"pod": {"hostNetwork": True}}, "PodRefused", "restricted"),
+        "full": (
+            {"pod": {"nodeName": node}, "container": {"resources": {"requests": {"cpu": 999}}}},
+            "PodRefused",
+            "cpu",
+        ),
         "front": ({"gateway": {"template": {"spec": {"nodeSelecter": {}}}}}, "PodRefused", "nodeSelecter"),
     }
     for name, (options, _, _) in faults.items():
@@ -111,6 +118,42 @@ def test_a_service_of_the_same_name_is_not_taken_over(stage, start):
     assert stage.get("service/shop") == before
     stage.kubectl("delete", "service/shop")
     wait_for(lambda: stage.get("service/shop"))
+
+
+def test_edits_by_hand_are_undone_but_for_a_services_type_and_a_restart(stage, start):
+    def specs():
+        return [stage.get(name)["spec"] for name in ("deployment/kept-gateway", "service/kept", "networkpolicy/kept")]
+
+    start("kept")
+    wait_for(lambda: stage.conditions("kept"))
+    stage.kubectl("rollout", "restart", "deployment/kept-gateway")
+    stage.patch("service/kept", {"spec": {"type": "NodePort"}})
+    expected = specs()
+    stage.kubectl("set", "env", "deployment/kept-gateway", "BY=hand")
+    stage.kubectl("scale", "deployment/kept-gateway", "--replicas=0")
+    stage.patch("service/kept", {"spec": {"selector": {"by": "hand"}}})
+    stage.patch("networkpolicy/kept", {"spec": {"ingress": [{}]}})
+    wait_for(lambda: specs() == expected, timeout=60)
+    assert "restartedAt" in str(expected[0]) and expected[1]["type"] == "NodePort"
+
+
+def test_a_calibration_that_its_node_keeps_evicting_is_stopped(stage, start):
+    template = stage.template("calibrate")
+    template["spec"]["schedulerName"] = "none"
+    calibration = {"dataset": "a", "template": template}
+    start("worn", quantization={"type": "int4", "calibration": calibration}, cache={"claimName": "none"})
+    (pod,) = wait_for(lambda: stage.pods("worn", "calibration")).values()
+    evicted = {"phase": "Failed", "reason": "Evicted", "conditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    for index in range(RETRIES + 1):  # the Job's own pauses between so many would take minutes
+        stage.apply(pod | {"metadata": {"name": f"worn-{index}"}})
+        stage.kubectl(
+            "patch", f"pod/worn-{index}", "--subresource=status", f"--patch={json.dumps({'status': evicted})}"
+        )
+        stage.patch(
+            f"pod/worn-{index}", {"metadata": {key: pod["metadata"][key] for key in ("labels", "ownerReferences")}}
+        )
+    wait_for(lambda: stage.list("jobs")[0]["spec"]["suspend"], timeout=60)
+    assert "given up" in stage.wait_for_reason("worn", "CalibrationFailed")
 
 
 def test_manifest_text_reaches_a_server_unchanged(stage, start):

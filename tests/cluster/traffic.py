@@ -4,6 +4,7 @@ import json
 import os
 import time
 import urllib.request
+from pathlib import Path
 
 BODY = {"prompt": "Once upon a time", "max_tokens": 24, "temperature": 0, "ignore_eos": True, "stream": True}
 
@@ -24,7 +25,7 @@ def complete(swarm, token):
 if __name__ == "__main__":
     for _ in range(20_000):
         try:
-            print(json.dumps({"text": complete(os.environ["SWARM"], os.environ["TOKEN"])}))
+            print(json.dumps({"text": complete(os.environ["SWARM"], Path("/access/token").read_text().split()[0])}))
         except Exception as error:
             print(json.dumps({"error": repr(error), "at": time.strftime("%X")}))
         time.sleep(0.2)

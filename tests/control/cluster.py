@@ -22,6 +22,7 @@ class Gpu:
     ends: int = 0  # the blocks that the embeddings, or the head, displace
     dtypes: tuple = ("bfloat16", "float16", "float32")
     cordoned: bool = False
+    shared: bool = False  # it stands for cores on which servers take turns
 
 
 @dataclass
@@ -67,7 +68,8 @@ class Cluster:
         self.bad_images, self.bad_models, self.bad_adapters = set(), {}, {}
         self.rate, self.plain_reason, self.gateway_ready, self.quota = 0.0, None, True, None
         self.roll_servers = True
-        self.refusal, self.jobs, self.served_spec = None, {}, self.spec
+        self.refusal, self.refusals, self.jobs = None, {}, {}
+        self.refuses = self.rejects = lambda spec: False  # the API server, and a kubelet
 
     def edit(self, **changes):
         self.fields = merged(self.fields, changes)
@@ -164,9 +166,10 @@ class Cluster:
             jobs=list(self.jobs.values()),
             gateway_ready=self.gateway_ready,
             trouble=self.refusal,
+            refusals=self.refusals,
         )
         outcome = reconcile(observation, self.memory, self.now)
-        self.memory, self.refusal, self.served_spec = outcome.memory, None, outcome.served
+        self.memory, self.refusal, self.refusals = outcome.memory, None, {}
         self.writes += len(outcome.steps) + (outcome.status != self.status)
         self.status = outcome.status
         for step in outcome.steps:
@@ -188,11 +191,13 @@ class Cluster:
         elif isinstance(step, DeleteJob):
             del self.jobs[step.name]
         elif isinstance(step, CreatePod):
-            if self.quota is not None and len(self.processes) >= self.quota:
-                self.refusal = Trouble(Reason.POD_REFUSED, "exceeded quota")
+            if self.refuses(step.spec) or (self.quota is not None and len(self.processes) >= self.quota):
+                cause = "template" if self.refuses(step.spec) else "quota"
+                self.refusal = Trouble(Reason.POD_REFUSED, cause)
+                self.refusals |= {} if step.stand_in else {step.pool: cause}
             elif process is None:
                 pod = Pod(name=step.name, uid=f"uid-{next(self.uids)}", pool=step.pool, revision=step.revision)
-                self.processes[step.name] = Process(replace(pod, image=self.image), self.served_spec, self.image)
+                self.processes[step.name] = Process(replace(pod, image=self.image), step.spec, self.image)
         elif process is None or process.pod.uid != step.uid or process.pod.terminating:
             pass
         elif isinstance(step, DeletePod):
@@ -222,6 +227,9 @@ class Cluster:
         return None
 
     def schedule(self, process):
+        if self.rejects(process.spec):
+            process.pod = replace(process.pod, exited=True, trouble=Trouble(Reason.POD_REFUSED, "no healthy GPU"))
+            return
         taken = {id(each.gpu) for each in self.processes.values()}
         process.gpu = next((gpu for gpu in self.gpus if id(gpu) not in taken and not gpu.cordoned), None)
         trouble = None if process.gpu else Trouble(Reason.UNSCHEDULABLE, "Insufficient nvidia.com/gpu")
@@ -256,6 +264,7 @@ class Cluster:
             load=Load(
                 tokens_per_second=self.rate * capacity / process.gpu.speed * (process.serving.end == self.blocks)
             ),
+            takes_turns=process.gpu.shared,
             plain_reason=self.plain_reason,
             problem=process.problem,
         )

@@ -30,6 +30,8 @@ def disturb(cluster, rng):
             cluster.image += "+"
         case 5:
             cluster.edit(quantization={"type": rng.choice(["none", "int8"])}, copies=rng.randint(1, 3))
+            if process and rng.random() < 0.5:
+                cluster.run(rng.randint(0, 10)).processes.pop(process.pod.name, None)
         case 6:
             cluster.restart_operator()
         case 7 | 8:

@@ -61,6 +61,13 @@ def test_noise_moves_nothing_and_a_fall_brings_one_plan(seed):
     assert len(cluster.run(300).happened(Reason.REBALANCED)) == 1
 
 
+@pytest.mark.parametrize("speeds", [(1000,) * 4, (300, 1000, 1000, 4000)])
+def test_noise_brings_no_search_that_could_not_pay(speeds, monkeypatch):
+    cluster = swarm(4, [Gpu(speed=speed) for speed in speeds], noise=0.05).run(100)
+    monkeypatch.setattr("blockswarm_operator.balancing.place", lambda *_: pytest.fail("it searched"))
+    cluster.run(200)
+
+
 def test_a_slow_holder_of_the_last_block_is_relieved_with_no_restart():
     cluster = swarm(3, head=8)
     pods, slow = cluster.pods, last_holder(cluster)

@@ -111,6 +111,36 @@ def test_allow_downtime_causes_none_where_a_gpu_is_spare():
     assert cluster.outages == 0
 
 
+def test_a_refused_template_is_no_lack_of_room_and_takes_no_server_down():
+    cluster = halves(rollout={"allowDowntime": True})
+    pods, cluster.refuses = cluster.pods, lambda spec: spec.servers.template
+    cluster.edit(servers={"template": {"spec": {"nodeSelecter": {}}}})
+    assert cluster.run(100).pods == pods
+    assert (cluster.condition("Ready"), cluster.condition("Degraded")) == (("True", "Serving"), ("True", "PodRefused"))
+
+
+def test_pods_that_their_node_rejects_are_tried_ever_more_slowly_until_one_runs():
+    def tries(rounds):
+        cluster.steps.clear()
+        return sum(isinstance(step, CreatePod) for step in cluster.run(rounds).steps)
+
+    cluster = halves(replicas=3)
+    for _ in range(2):  # a pod that has run wipes the slate
+        cluster.rejects = lambda spec: True
+        cluster.lose(next(iter(cluster.processes.values())))
+        assert (tries(60), tries(300), tries(900)) == (4, 3, 3)
+        assert cluster.condition("Degraded") == ("True", "PodRefused")
+        cluster.rejects = lambda spec: False
+        assert cluster.run(330).status.ready_replicas == 3
+
+
+def test_an_edit_does_not_wait_for_the_backoff_of_rejected_pods():
+    cluster = Cluster(servers={"template": {"spec": {"nodeName": "full"}}})
+    cluster.rejects = lambda spec: spec.servers.template["spec"]["nodeName"] == "full"
+    cluster.run(400).edit(servers={"template": {"spec": {"nodeName": "free"}}})
+    assert cluster.run(30).condition("Ready") == ("True", "Serving")
+
+
 def test_a_bad_image_stops_the_rollout_and_reverting_ends_it():
     cluster = halves(replicas=4)
     pods = cluster.pods

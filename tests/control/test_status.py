@@ -37,6 +37,16 @@ def test_a_healthy_swarm():
     assert not [event for event in cluster.events if event.warning]
 
 
+@pytest.mark.parametrize(
+    ("shared", "capacity", "bottleneck"),
+    [((True, True, True), 75, "0:30"), ((True, True, False), 100, "0:20"), ((True, False, False), 150, "0:10")],
+)
+def test_servers_that_take_turns_carry_what_their_cores_do(shared, capacity, bottleneck):
+    gpus = [Gpu(speed=speed, shared=each) for speed, each in zip((1500, 3000, 3000), shared, strict=True)]
+    status = Cluster(gpus, servers={"replicas": 3, "maxBlocks": 10}).settle().status
+    assert (status.capacity, status.bottleneck.split()[1]) == (capacity, bottleneck)
+
+
 def test_a_server_shows_its_progress_in_few_steps_and_only_while_it_loads():
     cluster = Cluster(servers=HALVES)
     shown = [server.progress for _ in range(30) for server in cluster.run(1).status.servers[:1]]

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from kubernetes.aio import client
 
-from blockswarm_operator.kube.api import Api, NotFound, Refused, Unavailable
+from blockswarm_operator.kube.api import Api, NotFound, OverQuota, Refused, Unavailable
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,9 @@ async def answering(answer):
         return answer(request)
 
     async with RawTestServer(handle) as server:
-        api = Api(client.ApiClient(client.Configuration(host=f"http://{server.host}:{server.port}")))
+        api = Api(
+            client.ApiClient(client.Configuration(host=f"http://{server.host}:{server.port}")), lambda method: None
+        )
         try:
             yield api
         finally:
@@ -45,7 +47,8 @@ async def test_a_list_follows_its_pages_through_an_empty_one():
     ("code", "reason", "message", "error"),
     [
         (401, "Unauthorized", "Unauthorized", Unavailable),
-        (403, "Forbidden", "exceeded quota", Refused),
+        (403, "Forbidden", "exceeded quota", OverQuota),
+        (403, "Forbidden", "failed quota: gpus: must specify limits.cpu", Refused),
         (404, "NotFound", "not found", NotFound),
         (409, "AlreadyExists", "already exists", Refused),
         (409, "Conflict", "Operation cannot be fulfilled on resourcequotas", Unavailable),
@@ -56,5 +59,6 @@ async def test_a_list_follows_its_pages_through_an_empty_one():
 )
 async def test_only_an_answer_that_will_last_is_a_refusal(code, reason, message, error):
     async with answering(lambda _: web.json_response({"reason": reason, "message": message}, status=code)) as api:
-        with pytest.raises(error, match=message):
+        with pytest.raises(error, match=message) as raised:
             await api.create({"kind": "Pod", "metadata": {"namespace": "team"}})
+    assert raised.type is error

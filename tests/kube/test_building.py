@@ -20,7 +20,7 @@ def spec(**fields):
 
 
 def server(pool="server", **fields):
-    return server_pod(OWNER, spec(**fields), CreatePod(f"smol-{pool}-0", pool, "r1"), "image:1")
+    return server_pod(OWNER, CreatePod(f"smol-{pool}-0", pool, "r1", spec(**fields)), "image:1")
 
 
 def templated(pod=None, **container):

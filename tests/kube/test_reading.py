@@ -27,6 +27,11 @@ def test_a_pod_that_the_kubelet_evicted_has_exited_and_says_why():
     assert pod.exited and pod.trouble.message.endswith("ephemeral-storage.")
 
 
+def test_a_pod_that_the_kubelet_did_not_admit_says_why():
+    pod = read({"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": "Pod was rejected: no healthy GPU"})
+    assert (pod.exited, pod.trouble.message) == (True, "its node rejected it: no healthy GPU")
+
+
 def test_an_assignment_that_was_mangled_by_hand_reads_as_none():
     assert read({}, annotations={"blockswarm.io/assignment": "{"}).assignment == Assignment()
 

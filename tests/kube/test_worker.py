@@ -12,6 +12,7 @@ from blockswarm_operator.control import Report, Room, Speed
 from blockswarm_operator.kube import worker as module
 from blockswarm_operator.kube.api import Refused, Unavailable
 from blockswarm_operator.kube.dependents import Installation
+from blockswarm_operator.kube.jobs import RETRIES
 from blockswarm_operator.kube.metrics import Metrics
 from blockswarm_operator.kube.templates import merge
 from blockswarm_operator.kube.worker import Context, Worker
@@ -48,20 +49,30 @@ class World:
         self.note("read")
         labels = {"app.kubernetes.io/component": "gateway"}
         gateway = {"metadata": {"name": "smol-gateway-a", "labels": labels}, "status": READY}
-        return [gateway, *(self.objects[kind, name] for name in self.names(kind))]
+        return [gateway] * (kind == "Pod") + [self.objects[kind, name] for name in self.names(kind)]
 
-    async def create(self, body):
+    async def create(self, body, dry_run=False):
         self.note("write")
         if self.refuses(body):
-            raise Refused("exceeded quota")
-        name = body["metadata"].get("name", uuid4().hex)
-        self.objects[body["kind"], name] = merge(body, {"metadata": {"uid": uuid4().hex}, "status": READY})
+            raise Refused("refused")
+        created = merge(copy.deepcopy(body), {"metadata": {"uid": uuid4().hex}, "status": READY})
+        if not dry_run:
+            self.objects[body["kind"], body["metadata"].get("name", uuid4().hex)] = created
+        return copy.deepcopy(created)
 
-    apply = create
-
-    async def patch_pod(self, namespace, name, uid, metadata):
+    async def replace_spec(self, found, fields):
         self.note("write")
-        self.objects["Pod", name] = merge(self.objects["Pod", name], {"metadata": metadata})
+        stored = self.objects[found["kind"], found["metadata"]["name"]]
+        stored["spec"] |= copy.deepcopy(fields)
+        return copy.deepcopy(stored)
+
+    async def merge(self, kind, namespace, name, uid, fields):
+        self.note("write")
+        self.objects[kind, name] = merge(self.objects[kind, name], fields)
+
+    async def delete(self, kind, namespace, name, uid):
+        self.note("write")
+        del self.objects[kind, name]
 
     async def replace_status(self, swarm, status):
         self.note("write")
@@ -124,6 +135,56 @@ async def test_an_edit_and_deletions_that_no_watch_told_of_are_found_in_time(wor
     await world.play(5)
     assert len(world.names("Pod")) == 3
     assert {("Service", "smol"), ("Secret", "smol-access")} <= world.objects.keys()
+
+
+async def test_edits_by_hand_are_undone_but_for_a_services_type_and_a_restart(world):
+    service, deployment = world.objects["Service", "smol"]["spec"], world.objects["Deployment", "smol-gateway"]["spec"]
+    service["type"] = "LoadBalancer"
+    deployment["template"]["metadata"]["annotations"]["kubectl.kubernetes.io/restartedAt"] = "today"
+    expected = copy.deepcopy([service, deployment])
+    service["selector"]["app"], deployment["replicas"] = "other", 0
+    deployment["template"]["spec"]["containers"][0]["env"].append({"name": "BY_HAND"})
+    for key in ("Service", "smol"), ("Deployment", "smol-gateway"):
+        world.worker.notice(key[0], world.objects[key], deleted=False)
+    assert (await world.play(10))["write"] == 2
+    assert [service, deployment] == expected
+    world.worker.notice("Service", world.objects["Service", "smol"], deleted=False)
+    assert await world.play(10) == {}
+
+
+async def test_a_deleted_secret_is_back_within_a_minute(world, monkeypatch):
+    del world.objects["Secret", "smol-access"]
+    monkeypatch.setattr(module, "monotonic", lambda now=module.monotonic: now() + 56)
+    await world.play(5)
+    assert ("Secret", "smol-access") in world.objects
+
+
+@pytest.mark.parametrize("surge", [0, 1])
+async def test_a_refused_template_takes_no_server_down_though_downtime_is_allowed(world, surge):
+    world.refuses = lambda body: "nodeSelecter" in body.get("spec", {})
+    world.swarm["spec"]["servers"]["template"] = {"spec": {"nodeSelecter": {}}}
+    world.swarm["spec"]["rollout"] = {"allowDowntime": True, "maxSurge": surge}
+    world.worker.wake()
+    await world.play(20)
+    assert world.names("Pod") == ["smol-server-0", "smol-server-1"]
+    assert [each["reason"] for each in world.swarm["status"]["conditions"]] == ["Serving", "RollingOut", "PodRefused"]
+
+
+async def test_a_calibration_whose_pods_keep_being_evicted_is_given_up(world):
+    world.swarm["spec"]["quantization"] = {"type": "int4", "calibration": {"dataset": "a"}}
+    world.worker.wake()
+    await world.play(5)
+    (name,) = world.names("Job")
+    metadata = {"uid": "", "labels": {}, "ownerReferences": [world.objects["Job", name]["metadata"]]}
+    for index in range(RETRIES + 1):
+        assert "suspend" not in world.objects["Job", name]["spec"]
+        evicted = {"phase": "Failed", "reason": "Evicted", "message": "no disk"}
+        own = metadata | {"name": f"job-{index}", "creationTimestamp": str(index)}
+        world.objects["Pod", own["name"]] = {"metadata": own, "status": evicted}
+        world.worker.wake()
+        await world.play(5)
+    assert world.objects["Job", name]["spec"]["suspend"]
+    assert "given up, and runs again if you delete it; its node evicted it: no disk" in str(world.swarm["status"])
 
 
 async def test_a_swarm_is_not_ready_while_its_address_is_someone_elses(world, monkeypatch):

@@ -47,7 +47,13 @@ panels:
     title: Moves and faults in 5 minutes
     gridPos: {x: 12, "y": 8, w: 12, h: 8}
     targets:
-      - {refId: A, legendFormat: "{{reason}}", expr: 'increase(blockswarm_swarm_events_total{namespace="$namespace", swarm="$swarm"}[5m])'}
+      - refId: A
+        legendFormat: "{{reason}}"
+        # A reason's series begins with its first Event, which `increase` alone would miss.
+        expr: >-
+          sum by (reason) (
+          (blockswarm_swarm_events_total{namespace="$namespace", swarm="$swarm"} unless blockswarm_swarm_events_total offset 5m)
+          or increase(blockswarm_swarm_events_total{namespace="$namespace", swarm="$swarm"}[5m]))
       - {refId: B, legendFormat: failovers, expr: 'sum(increase(blockswarm_gateway_failovers_total{namespace="$namespace", swarm="$swarm"}[5m]))'}
   - <<: *panel
     title: Time to the first token

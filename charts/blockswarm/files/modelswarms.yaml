@@ -555,6 +555,27 @@ spec:
                   perplexityAfter:
                     type: number
                     description: The same, once quantized.
+              lastServed:
+                required:
+                - spec
+                - version
+                - commit
+                - dtype
+                type: object
+                description: The weights that were last served in full. Until new ones are, a lost server of these is replaced.
+                properties:
+                  spec:
+                    description: What their servers are made from, as JSON.
+                    type: string
+                  version:
+                    description: As in `status.model`.
+                    type: string
+                  commit:
+                    description: The commit that they were pinned to.
+                    type: string
+                  dtype:
+                    description: What they computed in.
+                    type: string
               coverage:
                 type: string
                 description: The blocks that are served, out of all, as in 28/30.

@@ -31,13 +31,13 @@ rules:
     verbs: [create]
   - apiGroups: [""]
     resources: [services]
-    verbs: &dependents [get, create, patch]
+    verbs: &dependents [get, list, watch, create, patch]
   - apiGroups: [apps]
     resources: [deployments]
     verbs: *dependents
   - apiGroups: [batch]
     resources: [jobs]
-    verbs: [list, create, delete]
+    verbs: [list, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: *dependents

@@ -4,12 +4,13 @@ The client's typed models are bypassed: they reject valid templates, such as one
 retried here, since the next round asks again from what it then sees.
 """
 
-import json
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import aiohttp
+import msgspec
 from kubernetes.aio import client, config
 
 from blockswarm.errors import SwarmError
@@ -32,8 +33,7 @@ _COLLECTIONS = {
     "Service": ("/api/v1", "services"),
 }
 _WRITER = {"fieldManager": "blockswarm", "fieldValidation": "Strict"}  # so that a misspelt template is refused
-# These come as a 500, yet do not pass by themselves: a field that the schema lacks, and a broken admission webhook.
-_LASTING = ("typed patch", "failed calling webhook")
+_BROKEN_WEBHOOK = "failed calling webhook"  # it comes as a 500, yet does not pass by itself
 
 
 class Unavailable(Exception):
@@ -48,13 +48,20 @@ class NotFound(Refused):
     pass
 
 
+class OverQuota(Refused):
+    pass
+
+
 class Api:
-    def __init__(self, connection: client.ApiClient) -> None:
-        self._client = connection
+    def __init__(self, connection: client.ApiClient, count: Callable[[str], None]) -> None:
+        self._client, self._count = connection, count
 
     @classmethod
-    async def connect(cls) -> "Api":
-        """Uses the pod's service account, or outside a cluster the kubeconfig, as kopf does."""
+    async def connect(cls, count: Callable[[str], None]) -> "Api":
+        """Uses the pod's service account, or outside a cluster the kubeconfig, as kopf does.
+
+        `count` is told the method of each request.
+        """
         configuration = client.Configuration()
         try:
             if "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -63,7 +70,7 @@ class Api:
                 await config.load_kube_config(client_configuration=configuration)
         except config.ConfigException as error:
             raise SwarmError(f"no Kubernetes credentials: {error}") from None
-        return cls(client.ApiClient(configuration))
+        return cls(client.ApiClient(configuration), count)
 
     async def close(self) -> None:
         await self._client.close()
@@ -83,30 +90,27 @@ class Api:
                 return items
             query["continue"] = token
 
-    async def create(self, body: Object) -> None:
-        await self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), _WRITER, body)
+    async def create(self, body: Object, *, dry_run: bool = False) -> Object:
+        query = _WRITER | ({"dryRun": "All"} if dry_run else {})
+        return await self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), query, body)
 
-    async def apply(self, body: Object) -> None:
-        await self._request("PATCH", _path_of(body), _WRITER | {"force": "true"}, body, "apply-patch+yaml")
+    async def merge(self, kind: str, namespace: str, name: str, uid: str, fields: Object) -> None:
+        # A uid cannot change, so a successor of that name is refused.
+        body = fields | {"metadata": fields.get("metadata", {}) | {"uid": uid}}
+        await self._request("PATCH", _path(kind, namespace, name), _WRITER, body, "merge-patch+json")
 
-    async def patch_pod(self, namespace: str, name: str, uid: str, metadata: Object) -> None:
-        body = {"metadata": metadata | {"uid": uid}}  # a uid cannot change, so a successor of that name is refused
-        await self._request("PATCH", _path("Pod", namespace, name), _WRITER, body, "merge-patch+json")
-
-    async def delete_pod(self, namespace: str, name: str, uid: str) -> None:
+    async def delete(self, kind: str, namespace: str, name: str, uid: str) -> None:
+        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}  # or a Job's pods would stay
         with suppress(NotFound):
-            await self._request("DELETE", _path("Pod", namespace, name), body={"preconditions": {"uid": uid}})
+            await self._request("DELETE", _path(kind, namespace, name), body=options)
 
-    async def delete_job(self, namespace: str, name: str, uid: str) -> None:
-        options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}  # or its pods would stay
-        with suppress(NotFound):
-            await self._request("DELETE", _path("Job", namespace, name), body=options)
+    async def replace_spec(self, found: Object, fields: Object) -> Object:
+        """Replaces each of these fields whole, and leaves the spec's others."""
+        patch = _replacing(found, {f"/spec/{name}": value for name, value in fields.items()})
+        return await self._request("PATCH", _path_of(found), _WRITER, patch, "json-patch+json")
 
     async def replace_status(self, swarm: Object, status: Object) -> None:
-        patch = [
-            {"op": "test", "path": "/metadata/uid", "value": swarm["metadata"]["uid"]},
-            {"op": "add", "path": "/status", "value": status},
-        ]
+        patch = _replacing(swarm, {"/status": status})
         await self._request(
             "PATCH", f"{_path_of(swarm)}/status", {"fieldManager": "blockswarm"}, patch, "json-patch+json"
         )
@@ -114,6 +118,7 @@ class Api:
     async def _request(
         self, method: str, path: str, query: dict[str, str] | None = None, body: Any = None, form: str = "json"
     ) -> Object:
+        self._count(method)
         headers = {"Accept": "application/json", "Content-Type": f"application/{form}"}
         request = await self._client.param_serialize(
             method, path, query_params=query, header_params=headers, body=body, auth_settings=["BearerToken"]
@@ -124,15 +129,20 @@ class Api:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unavailable(f"{method} {path}: {error!r}") from None
         if response.status < 300:
-            return json.loads(data)
-        status = json.loads(data) if "json" in response.headers.get("Content-Type", "") else {}
+            return msgspec.json.decode(data)
+        status = msgspec.json.decode(data) if "json" in response.headers.get("Content-Type", "") else {}
         message = status.get("message", f"{method} {path}: {response.reason}")
         if response.status == 404:
             raise NotFound(message)
-        broken = response.status >= 500 and not any(words in message for words in _LASTING)
+        broken = response.status >= 500 and _BROKEN_WEBHOOK not in message
         if broken or response.status in (401, 429) or status.get("reason") == "Conflict":
             raise Unavailable(message)
-        raise Refused(message)
+        raise OverQuota(message) if "exceeded quota" in message else Refused(message)
+
+
+def _replacing(found: Object, values: Object) -> list[Object]:
+    same = {"op": "test", "path": "/metadata/uid", "value": found["metadata"]["uid"]}
+    return [same, *({"op": "add", "path": path, "value": value} for path, value in values.items())]
 
 
 def _path(kind: str, namespace: str | None, name: str | None = None) -> str:

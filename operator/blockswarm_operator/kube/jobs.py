@@ -53,6 +53,15 @@ class JobView:
     def address(self) -> str | None:
         return next((pod["status"].get("podIP") for pod in self.pods if not has_exited(pod)), None)
 
+    @property
+    def must_stop(self) -> bool:
+        """A Job's policy cannot tell an eviction from a preemption, and would try again after both without limit."""
+        return self._evicted_too_often and not self.job["spec"].get("suspend")
+
+    @property
+    def _evicted_too_often(self) -> bool:
+        return sum(map(is_evicted, self.pods)) > RETRIES
+
     def read(self, progress: Progress | None) -> Job:
         result = next(filter(None, map(_result, self.pods)), None)
         succeeded = result is not None or condition(self.job, "Complete").get("status") == "True"
@@ -72,7 +81,7 @@ class JobView:
             return Trouble(Reason.CALIBRATION_FAILED, "its pod ended without a result") if self.pods else None
         faulted = (pod for pod in self.pods if is_evicted(pod) or not _is_preempted(pod))
         trouble = next(filter(None, map(pod_trouble, faulted)), None)
-        if (failed := condition(self.job, "Failed")).get("status") == "True":
+        if (failed := condition(self.job, "Failed")).get("status") == "True" or self._evicted_too_often:
             cause = trouble or Trouble(Reason.CALIBRATION_FAILED, failed.get("message", ""))
             return Trouble(cause.reason, f"it has given up, and runs again if you delete it; {cause.message}")
         return trouble

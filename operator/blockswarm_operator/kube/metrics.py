@@ -43,11 +43,17 @@ class Metrics(Collector):
         self.failed_rounds = Counter(
             "blockswarm_operator_failed_rounds", "Rounds that ended in an error.", registry=self.registry
         )
+        self._requests = Counter(
+            "blockswarm_operator_api_requests", "Requests other than watches.", ["method"], registry=self.registry
+        )
         self._events = Counter(
             "blockswarm_swarm_events", "Events, moves among them.", [*_LABELS, "reason"], registry=self.registry
         )
 
-    def count(self, owner: Owner, event: Event) -> None:
+    def count_request(self, method: str) -> None:
+        self._requests.labels(method).inc()
+
+    def count_event(self, owner: Owner, event: Event) -> None:
         self._events.labels(owner.namespace, owner.name, event.reason).inc()
 
     def drop(self, owner: Owner) -> None:

@@ -16,7 +16,6 @@ PROTECTED_LABEL = f"{GROUP}/protected"
 COMPONENT_LABEL = "app.kubernetes.io/component"
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"
 IMAGE_ANNOTATION = f"{GROUP}/default-image"
-DIGEST_ANNOTATION = f"{GROUP}/digest"
 
 CLIENT_PORT = 8000
 MESH_PORT = 7000

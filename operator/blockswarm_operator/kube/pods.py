@@ -38,8 +38,8 @@ _CACHE_FOLDERS = {
 _GROUP_ID = 10001  # the image's
 
 
-def server_pod(owner: Owner, spec: Spec, step: CreatePod, image: str) -> Object:
-    pool = spec.pools[step.pool]
+def server_pod(owner: Owner, step: CreatePod, image: str) -> Object:
+    spec, pool = step.spec, step.spec.pools[step.pool]
     settings = server_settings(spec, step.pool, mesh=_mesh(owner), assignment_file=f"{_FILES}/assignment")
     annotation = {"fieldPath": f"metadata.annotations['{ASSIGNMENT_ANNOTATION}']"}
     assignment = {"downwardAPI": {"items": [{"path": "assignment", "fieldRef": annotation}]}}

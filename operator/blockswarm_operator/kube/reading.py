@@ -18,6 +18,7 @@ from blockswarm_operator.status import Reason
 
 _PULL_FAULTS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _START_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+_REJECTED = "Pod was rejected:"  # by the kubelet, whose reasons are many
 _DRAIN_TAINTS = {"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"}  # how autoscalers cordon
 
 
@@ -65,6 +66,8 @@ def pod_trouble(pod: Object) -> Trouble | None:
     if (scheduled := condition(pod, "PodScheduled")).get("reason") == "Unschedulable":
         return Trouble(Reason.UNSCHEDULABLE, scheduled.get("message", ""))
     status = pod["status"]
+    if status.get("message", "").startswith(_REJECTED):
+        return Trouble(Reason.POD_REFUSED, f"its node rejected it: {status['message'].removeprefix(_REJECTED).strip()}")
     if is_evicted(pod):
         return Trouble(Reason.CONTAINER_FAILED, f"its node evicted it: {status.get('message', '').strip()}")
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):

@@ -5,6 +5,7 @@ would add a finalizer, which blocks deletion while the operator is down, and wou
 """
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 import aiohttp
@@ -21,6 +22,12 @@ from blockswarm_operator.kube.worker import Context, Worker
 from blockswarm_operator.spec import GROUP, KIND, VERSION
 
 WATCH_SECONDS = 30  # a watch is opened anew this often, so that one which went silent is not trusted for long
+DEPENDENTS = [
+    ("v1", "services"),
+    ("apps/v1", "deployments"),
+    ("policy/v1", "poddisruptionbudgets"),
+    ("networking.k8s.io/v1", "networkpolicies"),
+]
 
 
 class Workers:
@@ -44,9 +51,12 @@ class Workers:
             task.add_done_callback(self._tasks.discard)
 
     async def on_pod(self, namespace: Any, labels: Any, **_: Any) -> None:
-        for owner, worker in self._workers.items():
-            if owner.namespace == namespace and owner.name == labels.get(SWARM_LABEL):
-                worker.wake()
+        for worker in self._labelled(namespace, labels):
+            worker.wake()
+
+    async def on_dependent(self, event: Any, resource: Any, namespace: Any, labels: Any, **_: Any) -> None:
+        for worker in self._labelled(namespace, labels):
+            worker.notice(resource.kind, event["object"], event["type"] == "DELETED")
 
     async def on_node(self, event: Any, name: Any, **_: Any) -> None:
         if event["type"] != "DELETED" and is_cordoned(event["object"]):
@@ -57,6 +67,10 @@ class Workers:
     async def on_cleanup(self, **_: Any) -> None:
         for task in self._tasks:
             task.cancel()
+
+    def _labelled(self, namespace: str, labels: Mapping[str, str]) -> list[Worker]:
+        swarm = namespace, labels.get(SWARM_LABEL)
+        return [worker for owner, worker in self._workers.items() if (owner.namespace, owner.name) == swarm]
 
     async def _run(self, owner: Owner) -> None:
         try:
@@ -76,7 +90,8 @@ async def operate(
     metrics_port: int,
 ) -> None:
     """Serves `namespace`, or all of them, until SIGTERM."""
-    api, metrics = await Api.connect(), Metrics()
+    metrics = Metrics()
+    api = await Api.connect(metrics.count_request)
     try:
         cordoned = await _first_look(api, namespace, read_nodes)
         start_http_server(metrics_port, host, metrics.registry)
@@ -111,6 +126,8 @@ def _registry(workers: Workers, read_nodes: bool) -> kopf.OperatorRegistry:
     kopf.on.cleanup(registry=registry)(workers.on_cleanup)
     kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(workers.on_swarm)
     kopf.on.event("v1", "pods", registry=registry)(workers.on_pod)
+    for resource in DEPENDENTS:
+        kopf.on.event(*resource, registry=registry)(workers.on_dependent)
     if read_nodes:
         kopf.on.event("v1", "nodes", registry=registry)(workers.on_node)
     return registry
@@ -120,7 +137,8 @@ def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it needs the right to watch namespaces and CRDs
     settings.posting.enabled = False
-    settings.watching.label_selectors["v1", "pods"] = SWARM_LABEL
+    for resource in ("v1", "pods"), *DEPENDENTS:
+        settings.watching.label_selectors[resource] = SWARM_LABEL
     settings.watching.chunk_size = PAGE_ITEMS
     settings.watching.server_timeout = WATCH_SECONDS
     settings.watching.client_timeout = WATCH_SECONDS + 5

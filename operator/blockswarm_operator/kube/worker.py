@@ -8,36 +8,32 @@ worker: if one goes silent, the view's age makes up for it.
 import asyncio
 import logging
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
 from time import monotonic, time
 
 import aiohttp
 from pydantic import ValidationError
 
-from blockswarm_operator.kube.api import Api, NotFound, Refused, Unavailable
-from blockswarm_operator.kube.dependents import Installation, dependents, server_budget
-from blockswarm_operator.kube.jobs import calibration_job
+from blockswarm_operator.kube.api import Api, Refused, Unavailable
+from blockswarm_operator.kube.dependents import Installation
+from blockswarm_operator.kube.executor import Executor
 from blockswarm_operator.kube.metrics import Metrics
 from blockswarm_operator.kube.naming import POOL_LABEL, PROBE_PORT, SWARM_LABEL, Object, Owner
-from blockswarm_operator.kube.pods import server_pod
 from blockswarm_operator.kube.view import View, take_view
-from blockswarm_operator.kube.writer import Writer
 from blockswarm_operator.manifest import describe
 from blockswarm_operator.memory import Memory
-from blockswarm_operator.observation import Observation, Trouble
+from blockswarm_operator.observation import Observation
 from blockswarm_operator.polling import poll_progress, poll_reports
-from blockswarm_operator.reconcile import Outcome, reconcile, refuse
-from blockswarm_operator.spec import MAIN_POOL, Spec
+from blockswarm_operator.reconcile import reconcile, refuse
+from blockswarm_operator.spec import MAIN_POOL
 from blockswarm_operator.status import ConditionType, Reason, Status
-from blockswarm_operator.steps import CreateJob, CreatePod, DeleteJob, Event, Protect, Step, chain_of
 
 SHORTEST_PAUSE = 0.2  # gathers a burst of watch events into one round
 BUSY_PAUSE = 1.0
 QUIET_PAUSE = 4.0  # also after a failure
-RESYNC_SECONDS = 60.0
+RESYNC_SECONDS = 600.0
+SECRETS_SECONDS = 55.0  # Secrets are polled, since the right to watch them is the right to list them
 
 log = logging.getLogger(__name__)
 
@@ -58,16 +54,18 @@ class Worker:
         self.owner = Owner.of(swarm)
         self.generation = 0  # of the last spec that it read
         self._context = context
-        self._writer = Writer(context.api, self.owner)
+        self._executor = Executor(context.api, self.owner, context.installation, context.metrics)
         self._memory = Memory(status=Status.model_validate(swarm.get("status", {})))
         self._view: View | None = None
-        self._refusal: Trouble | None = None  # from the last round's writes
-        self._has_service = True
-        self._resync_at = 0.0
+        self._resync_at = self._secrets_at = 0.0
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
         self._woken.set()
+
+    def notice(self, kind: str, dependent: Object, deleted: bool) -> None:
+        if self._executor.writer.notice(kind, dependent, deleted):
+            self.wake()
 
     async def run(self) -> None:
         """Returns when the swarm is gone."""
@@ -85,10 +83,7 @@ class Worker:
 
     async def _round(self) -> float | None:
         """Returns the pause before the next round."""
-        if monotonic() > self._resync_at:
-            self._resync_at = monotonic() + RESYNC_SECONDS * random.uniform(0.75, 1)
-            self._writer.forget()
-            self.wake()
+        await self._look_again()
         if self._view and not self._woken.is_set() and await self._stays_quiet(self._view):
             return self._pause()
 
@@ -103,14 +98,28 @@ class Worker:
         except ValidationError as error:
             await self._publish(view, refuse(view.status, view.generation, describe(error), time()))
             return RESYNC_SECONDS
+        progressing = self._memory.status.condition(ConditionType.PROGRESSING)
+        if not spec.rollout.max_surge and progressing and progressing.reason != Reason.SETTLED:
+            await self._executor.try_templates(spec)  # an old pod would go before its successor is asked for
         observation = await self._observe(view)
         outcome = await asyncio.to_thread(reconcile, observation, self._memory, time())
         self._memory = outcome.memory
-        await self._write(spec, observation, outcome)
+        await self._executor.execute(view, observation.pods, outcome.steps)
         await self._publish(view, outcome.status)
-        if not outcome.steps and not self._refusal and view.gateways:
+        if not outcome.steps and not self._executor.trouble and view.gateways:
             self._view = view
-        return QUIET_PAUSE if self._refusal else self._pause()
+        return QUIET_PAUSE if self._executor.trouble else self._pause()
+
+    async def _look_again(self) -> None:
+        now, writer = monotonic(), self._executor.writer
+        if now > self._resync_at:
+            self._resync_at, self._secrets_at = now + RESYNC_SECONDS * random.uniform(0.75, 1), now + SECRETS_SECONDS
+            writer.forget()
+            self.wake()
+        elif now > self._secrets_at:
+            self._secrets_at = now + SECRETS_SECONDS
+            if await writer.lacks_a_secret():
+                self.wake()
 
     async def _stays_quiet(self, view: View) -> bool:
         outcome = await asyncio.to_thread(reconcile, await self._observe(view), self._memory, time())
@@ -141,55 +150,12 @@ class Worker:
             taken_names=view.taken_names,
             reports=reports,
             jobs=jobs,
-            gateway_ready=view.gateway_ready and self._has_service,
-            trouble=self._refusal or view.gateway_trouble,
+            gateway_ready=view.gateway_ready and self._executor.has_service,
+            trouble=self._executor.trouble or view.gateway_trouble,
+            refusals=self._executor.refusals,
             url=owner.url(view.spec.gateway.scheme),
             selector=f"{SWARM_LABEL}={owner.name},{POOL_LABEL}={MAIN_POOL}",
         )
-
-    async def _write(self, spec: Spec, observation: Observation, outcome: Outcome) -> None:
-        """A refused dependent, such as a gateway with a bad template, does not hold up the care of the servers."""
-        context, writer, steps = self._context, self._writer, outcome.steps
-        self._refusal = None
-        with self._noting_refusal():
-            await writer.ensure_secrets()
-        # The budget grows before pods come under it, and shrinks a round after they have left.
-        protected = {pod.uid for pod in observation.pods if pod.protected and not pod.terminating}
-        protected |= {step.uid for step in steps if isinstance(step, Protect) and step.protected}
-        for wanted in (*dependents(self.owner, spec, context.installation), server_budget(self.owner, len(protected))):
-            with self._noting_refusal():
-                await writer.ensure(wanted)
-        self._has_service = writer.has_ensured("Service", self.owner.name)
-        for _, chain in groupby(steps, chain_of):
-            with self._noting_refusal():
-                for step in chain:
-                    await self._take(step, spec, outcome.served)
-
-    async def _take(self, step: Step, spec: Spec, served: Spec) -> None:
-        api, image = self._context.api, self._context.installation.server_image
-        match step:
-            case CreatePod():
-                await api.create(server_pod(self.owner, served, step, image))
-            case CreateJob():
-                await api.create(calibration_job(self.owner, spec, step.name, image))
-            case DeleteJob():
-                await api.delete_job(self.owner.namespace, step.name, step.uid)
-            case Event():
-                log.info("%s: %s: %s", self.owner, step.reason, step.message)
-                self._context.metrics.count(self.owner, step)
-                with suppress(Refused):  # as by a quota on Events, which is no fault of the swarm
-                    await self._writer.post(step)
-            case _:
-                await self._writer.change_pod(step)
-
-    @contextmanager
-    def _noting_refusal(self) -> Iterator[None]:
-        try:
-            yield
-        except NotFound:  # a pod went in mid-round
-            self.wake()
-        except Refused as error:
-            self._refusal = Trouble(Reason.POD_REFUSED, str(error))
 
     async def _publish(self, view: View, status: Status) -> None:
         self._context.metrics.statuses[self.owner] = status

@@ -1,29 +1,57 @@
 """Writes one swarm's objects. It leaves alone what is already right, and never takes over what is someone else's."""
 
-import hashlib
-import json
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from time import time
 
 import msgspec
 
 from blockswarm_operator.kube.api import Api, Refused
 from blockswarm_operator.kube.dependents import fresh_secrets
-from blockswarm_operator.kube.naming import ASSIGNMENT_ANNOTATION, DIGEST_ANNOTATION, PROTECTED_LABEL, Object, Owner
+from blockswarm_operator.kube.naming import ASSIGNMENT_ANNOTATION, PROTECTED_LABEL, Object, Owner
 from blockswarm_operator.kube.reading import annotation
 from blockswarm_operator.kube.templates import merge
 from blockswarm_operator.spec import KIND
 from blockswarm_operator.steps import Assign, DeletePod, Event, Protect
+from blockswarm_operator.wording import timestamp
+
+_RESTARTED = "kubectl.kubernetes.io/restartedAt"
+
+
+@dataclass(frozen=True)
+class _Written:
+    """What was asked for, and what the API server made of it with its defaults."""
+
+    wanted: Object
+    stored: Object
+
+    @classmethod
+    def of(cls, wanted: Object, found: Object) -> "_Written":
+        return cls(wanted, {name: found["spec"].get(name) for name in wanted["spec"]})
 
 
 class Writer:
     def __init__(self, api: Api, owner: Owner) -> None:
         self._api = api
         self._owner = owner
-        self._checked: dict[tuple[str, str], str] = {}  # kind and name, to the digest of what was seen there
+        self._checked: set[tuple[str, str]] = set()  # by kind and name
+        self._written: dict[tuple[str, str], _Written] = {}
 
     def forget(self) -> None:
-        """Makes the next calls look again, and so restore what was deleted."""
+        """Makes the next calls look again, and so restore what was deleted or edited."""
         self._checked.clear()
+
+    def notice(self, kind: str, seen: Object, deleted: bool) -> bool:
+        """Takes an object from a watch. Returns whether it is no longer as it was written."""
+        key = kind, seen["metadata"]["name"]
+        known = self._written.get(key)
+        if changed := known is not None and (deleted or known != _Written.of(known.wanted, seen)):
+            self._checked.discard(key)
+        return changed
+
+    async def lacks_a_secret(self) -> bool:
+        lost = {_key(secret) for secret in fresh_secrets(self._owner) if await self._find(secret) is None}
+        self._checked -= lost
+        return bool(lost)
 
     def has_ensured(self, kind: str, name: str) -> bool:
         return (kind, name) in self._checked
@@ -38,31 +66,38 @@ class Writer:
                 await self._api.create(secret)
             elif _has_swarm(found):  # that of a deleted namesake is about to go
                 self._check_owned(found)
-            self._checked[_key(secret)] = ""
+            self._checked.add(_key(secret))
 
     async def ensure(self, wanted: Object) -> None:
-        digest = hashlib.sha256(json.dumps(wanted, sort_keys=True).encode()).hexdigest()[:16]
-        if self._checked.get(_key(wanted)) == digest:
+        """Each field of the spec that `wanted` has is restored whole. Others, such as a Service's type, are left."""
+        key = _key(wanted)
+        known = self._written.get(key)
+        if key in self._checked and known and known.wanted == wanted:
             return
-        if found := await self._find(wanted):
+        self._checked.discard(key)
+        if (found := await self._find(wanted)) is None:
+            found = await self._api.create(wanted)
+        else:
             self._check_owned(found)
-        if not found or annotation(found, DIGEST_ANNOTATION) != digest:
-            await self._api.apply(merge(wanted, {"metadata": {"annotations": {DIGEST_ANNOTATION: digest}}}))
-        self._checked[_key(wanted)] = digest
+            if known != _Written.of(wanted, found):
+                found = await self._api.replace_spec(found, _keeping_restart(wanted["spec"], found["spec"]))
+        self._written[key] = _Written.of(wanted, found)
+        self._checked.add(key)
 
     async def change_pod(self, step: Assign | Protect | DeletePod) -> None:
-        pod = self._owner.namespace, step.name, step.uid
+        pod = "Pod", self._owner.namespace, step.name, step.uid
         match step:
             case Assign():
                 text = msgspec.json.encode(step.assignment).decode()
-                await self._api.patch_pod(*pod, {"annotations": {ASSIGNMENT_ANNOTATION: text}})
+                await self._api.merge(*pod, {"metadata": {"annotations": {ASSIGNMENT_ANNOTATION: text}}})
             case Protect():
-                await self._api.patch_pod(*pod, {"labels": {PROTECTED_LABEL: "true" if step.protected else None}})
+                label = "true" if step.protected else None
+                await self._api.merge(*pod, {"metadata": {"labels": {PROTECTED_LABEL: label}}})
             case DeletePod():
-                await self._api.delete_pod(*pod)
+                await self._api.delete(*pod)
 
     async def post(self, event: Event) -> None:
-        owner, now = self._owner, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        owner, now = self._owner, timestamp(time())
         await self._api.create(
             {
                 "apiVersion": "v1",
@@ -86,6 +121,12 @@ class Writer:
         if not self._owner.owns(found):
             kind, name = _key(found)
             raise Refused(f"the {kind} {name} exists and is not this swarm's; delete it, or rename the swarm")
+
+
+def _keeping_restart(wanted: Object, found: Object) -> Object:
+    """Undoing `kubectl rollout restart` would bring back the very pods that it replaces."""
+    when = "template" in found and annotation(found["template"], _RESTARTED)
+    return merge(wanted, {"template": {"metadata": {"annotations": {_RESTARTED: when}}}}) if when else wanted
 
 
 def _key(body: Object) -> tuple[str, str]:

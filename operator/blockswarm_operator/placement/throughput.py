@@ -8,12 +8,18 @@ blocks that still lack something.
 
 from collections.abc import Sequence
 from itertools import accumulate, combinations
+from typing import NamedTuple
 
 from blockswarm.protocol import Span
 from blockswarm_operator.placement.coverage import holders
 
 ROUNDING = 1e-9
 PRECISION = 1e-6
+
+
+class Capacity(NamedTuple):
+    rate: float  # tokens a second
+    bottleneck: Span
 
 
 def demand(rate: float, blocks: int, head: float) -> list[float]:
@@ -68,3 +74,19 @@ def bottleneck(spans: Sequence[Span], speeds: Sequence[float], blocks: int, head
 
     edges = sorted({0, blocks, *(edge for span in spans for edge in span)})
     return min((Span(0, blocks), *(Span(*pair) for pair in combinations(edges, 2))), key=rate)
+
+
+def capacity(
+    spans: Sequence[Span], speeds: Sequence[float], sharing: Sequence[bool], blocks: int, head: float
+) -> Capacity:
+    """The servers marked in `sharing` compute one at a time, so the times of the blocks that only they hold add up."""
+    alone = Capacity(throughput(spans, speeds, blocks, head), bottleneck(spans, speeds, blocks, head))
+    if not (alone.rate and any(sharing)):
+        return alone
+    others = holders((span for span, shares in zip(spans, sharing, strict=True) if not shares), blocks)
+    seconds = {
+        block: work / max(speed for span, speed in zip(spans, speeds, strict=True) if block in span.blocks)
+        for block, work in enumerate(demand(1, blocks, head))
+        if not others[block]
+    }
+    return min(alone, Capacity(1 / sum(seconds.values()), Span(min(seconds), max(seconds) + 1))) if seconds else alone

@@ -97,12 +97,12 @@ class Machine:
             while process.running:
                 process.tend()
 
-    def take(self, step: CreatePod | DeletePod | Assign | Protect, spec: Spec) -> None:
+    def take(self, step: CreatePod | DeletePod | Assign | Protect) -> None:
         server = self._servers.get(step.name)
         if isinstance(step, CreatePod):
             if server is None:
                 pod = Pod(name=step.name, uid=secrets.token_hex(4), pool=step.pool, revision=step.revision)
-                self._servers[step.name] = server = _Server(pod, spec)
+                self._servers[step.name] = server = _Server(pod, step.spec)
                 self._schedule(server)
         elif server is None or server.pod.uid != step.uid:
             return

@@ -123,7 +123,7 @@ class Supervisor:
             elif isinstance(step, CreateJob | DeleteJob):
                 self._machine.take_job(step, manifest.spec)
             else:
-                self._machine.take(step, outcome.served)
+                self._machine.take(step)
         for line in progress.changes(self._memory.status, outcome.status):
             self._say(line)
         self._memory = outcome.memory

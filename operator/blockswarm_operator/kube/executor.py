@@ -1,0 +1,93 @@
+"""Carries out a round's steps, and notes what the API server refused, for the next round to observe.
+
+A refusal ends only its own chain of steps. So a gateway with a bad template does not hold up the care of the servers.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import groupby
+
+from blockswarm_operator.kube.api import Api, NotFound, OverQuota, Refused
+from blockswarm_operator.kube.dependents import Installation, dependents, server_budget
+from blockswarm_operator.kube.jobs import calibration_job
+from blockswarm_operator.kube.metrics import Metrics
+from blockswarm_operator.kube.naming import Owner
+from blockswarm_operator.kube.pods import server_pod
+from blockswarm_operator.kube.view import View
+from blockswarm_operator.kube.writer import Writer
+from blockswarm_operator.observation import Pod, Refusal, Trouble
+from blockswarm_operator.spec import Spec
+from blockswarm_operator.status import Reason
+from blockswarm_operator.steps import CreateJob, CreatePod, DeleteJob, Event, Protect, Step, chain_of
+
+log = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(self, api: Api, owner: Owner, installation: Installation, metrics: Metrics) -> None:
+        self.writer = Writer(api, owner)
+        self.trouble: Trouble | None = None
+        self.refusals: dict[str, Refusal] = {}
+        self.has_service = True
+        self._api, self._owner, self._installation, self._metrics = api, owner, installation, metrics
+
+    async def execute(self, view: View, pods: Sequence[Pod], steps: Sequence[Step]) -> None:
+        owner, writer = self._owner, self.writer
+        self.trouble, self.refusals = None, {}
+        with self._noting_refusal():
+            await writer.ensure_secrets()
+        # The budget grows before pods come under it, and shrinks a round after they have left.
+        protected = {pod.uid for pod in pods if pod.protected and not pod.terminating}
+        protected |= {step.uid for step in steps if isinstance(step, Protect) and step.protected}
+        for wanted in (*dependents(owner, view.spec, self._installation), server_budget(owner, len(protected))):
+            with self._noting_refusal():
+                await writer.ensure(wanted)
+        self.has_service = writer.has_ensured("Service", owner.name)
+        for _, chain in groupby(steps, chain_of):
+            with self._noting_refusal():
+                for step in chain:
+                    await self._take(step, view.spec)
+        for job in (each.job["metadata"] for each in view.jobs if each.must_stop):
+            with self._noting_refusal():
+                await self._api.merge("Job", owner.namespace, job["name"], job["uid"], {"spec": {"suspend": True}})
+
+    async def try_templates(self, spec: Spec) -> None:
+        """Learns which pools' pods would be refused even if there were room, and creates none."""
+        for name, pool in spec.pools.items():
+            if pool.replicas and name not in self.refusals:
+                with self._noting_refusal(), suppress(OverQuota):
+                    await self._create_pod(CreatePod(f"{self._owner.name}-{name}-try", name, "", spec), dry_run=True)
+
+    async def _take(self, step: Step, spec: Spec) -> None:
+        match step:
+            case CreatePod():
+                await self._create_pod(step)
+            case CreateJob():
+                await self._api.create(calibration_job(self._owner, spec, step.name, self._installation.server_image))
+            case DeleteJob():
+                await self._api.delete("Job", self._owner.namespace, step.name, step.uid)
+            case Event():
+                log.info("%s: %s: %s", self._owner, step.reason, step.message)
+                self._metrics.count_event(self._owner, step)
+                with suppress(Refused):  # as by a quota on Events, which is no fault of the swarm
+                    await self.writer.post(step)
+            case _:
+                await self.writer.change_pod(step)
+
+    async def _create_pod(self, step: CreatePod, *, dry_run: bool = False) -> None:
+        try:
+            await self._api.create(server_pod(self._owner, step, self._installation.server_image), dry_run=dry_run)
+        except Refused as error:
+            if not step.stand_in:
+                self.refusals[step.pool] = "quota" if isinstance(error, OverQuota) else "template"
+            raise
+
+    @contextmanager
+    def _noting_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFound:  # a pod went in mid-round, and its watch event brings the next round
+            pass
+        except Refused as error:
+            self.trouble = Trouble(Reason.POD_REFUSED, str(error))

@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler, Middleware
 from blockswarm.errors import SwarmError
 from blockswarm.relayed import RELAY_PATH
 from blockswarm_operator.control import GatewaySettings, Report
-from blockswarm_operator.placement.throughput import bottleneck, throughput
+from blockswarm_operator.placement.throughput import capacity
 from blockswarm_server.gateway import api, dashboard
 from blockswarm_server.gateway.errors import answer_errors
 from blockswarm_server.gateway.fleet import Fleet
@@ -78,12 +78,13 @@ def _overview(fleet: Fleet, settings: GatewaySettings) -> dict[str, object]:
 
 def _capacity(fleet: Fleet) -> dict[str, object]:
     """Tokens a second in full batches, and the blocks that limit them."""
-    serving = [(r.serving, r.speed) for r in fleet.reports if r.model == fleet.info and r.speed and r.serving.size]
+    serving = [(r, r.speed) for r in fleet.reports if r.model == fleet.info and r.speed and r.serving.size]
     if not (fleet.info and fleet.ready and serving):
         return {"throughput": 0.0, "bottleneck": None}
-    spans, speeds = [span for span, _ in serving], [speed.capacity for _, speed in serving]
-    placement = spans, speeds, fleet.info.blocks, median(speed.head_blocks for _, speed in serving)
-    return {"throughput": throughput(*placement), "bottleneck": bottleneck(*placement)}
+    spans, speeds = [r.serving for r, _ in serving], [speed.capacity for _, speed in serving]
+    head = median(speed.head_blocks for _, speed in serving)
+    rate, bottleneck = capacity(spans, speeds, [r.takes_turns for r, _ in serving], fleet.info.blocks, head)
+    return {"throughput": rate, "bottleneck": bottleneck}
 
 
 def _server(report: Report) -> dict[str, object]:

@@ -43,6 +43,18 @@ def test_gradients_of_an_uneven_batch_over_two_replicas(tiny_llama, swarm, local
         assert_near(*pair)
 
 
+def test_logits_that_the_caller_keeps_are_not_overwritten_by_later_steps(tiny_llama, swarm):
+    model = tuned_model(tiny_llama, swarm)
+    first = model(**labelled([9, 7])[0]).logits.div_(2)
+    kept, expected, address = first.detach()[1], first[1].tolist(), first.data_ptr()
+    del first
+    for lengths in [9, 8], [5], [30, 2]:
+        model(**labelled(lengths)[0]).loss.backward()
+    assert kept.tolist() == expected
+    del kept
+    assert model(**labelled([4, 4])[0]).logits.data_ptr() == address
+
+
 def test_inner_hidden_states_are_differentiable_and_a_graph_can_be_used_twice(tiny_llama, swarm, local):
     model = tuned_model(tiny_llama, swarm)
     ids = padded_batch([6])["input_ids"]

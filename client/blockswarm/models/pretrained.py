@@ -16,10 +16,11 @@ from transformers import PreTrainedModel
 
 from blockswarm.blocks import Blocks
 from blockswarm.checkpoint import WEIGHTS, Checkpoint
-from blockswarm.ends import Embeddings, Head, load_final_norm
+from blockswarm.ends import Embeddings, load_final_norm
 from blockswarm.errors import SwarmError
 from blockswarm.models.batch import Prefix
 from blockswarm.models.frozen import Frozen, served_checkpoint
+from blockswarm.models.logits import ClientHead
 from blockswarm.models.sequential import RemoteSequential
 from blockswarm.swarm import Swarm
 from blockswarm.training import Adapter
@@ -140,8 +141,8 @@ class DistributedPreTrainedModel(PreTrainedModel):
         return self._frozen.get(load_final_norm, self.device, self.dtype)
 
     @property
-    def lm_head(self) -> Head:
-        return self._frozen.get(Head, self.device, self.dtype)
+    def lm_head(self) -> ClientHead:
+        return self._frozen.get(ClientHead, self.device, self.dtype)
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.tokens

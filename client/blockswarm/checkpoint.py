@@ -7,7 +7,7 @@ shard is fetched only when one of its tensors is asked for. Remote code and pick
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -27,7 +27,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from blockswarm.downloads import download, drop_damaged
+from blockswarm.downloads import download, drop_damaged, is_intact
 from blockswarm.errors import SwarmError
 
 FAMILIES = (
@@ -50,7 +50,7 @@ class CheckpointError(SwarmError):
         self.reason: Reason = reason
 
 
-def fetch(source: str, revision: str, files: Iterable[str]) -> Path:
+def fetch(source: str, revision: str, files: Collection[str]) -> Path:
     """The folder that holds those of `files` that `source`, a folder or a hub repository, has."""
     if Path(source).is_dir():
         return Path(source)
@@ -70,7 +70,7 @@ def fetch(source: str, revision: str, files: Iterable[str]) -> Path:
             message = f"the hub answers {cause.response.status_code} for {source}: check its name and your token"
             raise CheckpointError("ModelNotFound", message) from None
         raise CheckpointError("LoadFailed", f"cannot fetch {source}: {cause}") from error
-    if damaged := drop_damaged(source, folder):
+    if damaged := drop_damaged(source, folder, files):
         message = f"the cache held damaged files of {source}: {', '.join(damaged)}; the next try fetches them again"
         raise CheckpointError("LoadFailed", message)
     return folder
@@ -95,6 +95,7 @@ class Checkpoint:
     def __init__(self, name: str, revision: str = "main") -> None:
         self.name = name
         self.download: tuple[str, int, int] | None = None  # the shard on its way, its bytes so far, and its size
+        self._intact: set[str] = set()  # shards
         self.folder = fetch(name, revision, [*DESCRIPTIONS, INDEX])
         self.is_local = Path(name).is_dir()
         self.config = self._read_config()
@@ -216,11 +217,15 @@ class Checkpoint:
         if not path.exists() and not self.is_local:
             self._download(shard)
         try:
+            if not self.is_local and shard not in self._intact and not is_intact(path):
+                raise SafetensorError("its SHA-256 is not the hub's")
+            self._intact.add(shard)
             return safe_open(path, "pt")
         except FileNotFoundError:
             message = f"{self.name} has no {shard}; only safetensors weights are read, never pickled ones"
             raise CheckpointError("ModelUnsupported", message) from None
         except SafetensorError as error:
             if not self.is_local:  # a damaged download: the next try fetches it again
-                path.resolve().unlink()
+                path.resolve().unlink(missing_ok=True)
+                self._intact.discard(shard)
             raise CheckpointError("LoadFailed", f"{shard} of {self.name} is damaged: {error}") from None

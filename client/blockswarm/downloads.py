@@ -1,7 +1,10 @@
 """What the hub's client leaves undone: it tells nobody its progress, trusts its cache, and keeps what a kill left."""
 
+import hashlib
+import os
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ from huggingface_hub.errors import CachedRepoTreeNotFoundError
 from huggingface_hub.utils import tqdm
 
 ABANDONED_SECONDS = 600.0  # without a write; the cache is shared, so a newer part may be another process's
+TRUSTED_SECONDS = 7 * 86400.0  # after a file's hash was checked, unless it is written to
 
 
 def download(repository: str, snapshot: Path, file: str, on_progress: Callable[[int, int], None]) -> None:
@@ -37,15 +41,42 @@ def download(repository: str, snapshot: Path, file: str, on_progress: Callable[[
     hf_hub_download(repository, file, revision=snapshot.name, tqdm_class=Bar)
 
 
-def drop_damaged(repository: str, snapshot: Path) -> list[str]:
-    """Deletes and names the cached files whose size is not the one that the hub listed."""
+def drop_damaged(repository: str, snapshot: Path, wanted: Collection[str]) -> list[str]:
+    """Deletes and names the cached files whose size is not the one that the hub listed, and wanted ones not intact."""
     try:
-        listed = get_cached_repo_tree(repository, revision=snapshot.name)
+        sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=snapshot.name)}
     except CachedRepoTreeNotFoundError:
-        return []
+        sizes = {}
     damaged = [
-        file.path for file in listed if (path := snapshot / file.path).exists() and path.stat().st_size != file.size
+        name
+        for name in sorted({*sizes, *wanted})
+        if (path := snapshot / name).exists()
+        and (path.stat().st_size != sizes.get(name, path.stat().st_size) or (name in wanted and not is_intact(path)))
     ]
     for name in damaged:
         (snapshot / name).resolve().unlink(missing_ok=True)
     return damaged
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a snapshot's file has the SHA-256 that its blob is named by, as every large one is.
+
+    Hashing takes about as long as loading, so a note in the cache spares later starts. Any write voids the note, and it
+    expires, for the sake of a disk that fails silently.
+    """
+    blob = path.parent / path.readlink() if path.is_symlink() else path
+    if not re.fullmatch("[0-9a-f]{64}", blob.name):
+        return True
+    note, status = blob.parent.parent / ".verified" / blob.name, blob.stat()
+    version = f"{status.st_size} {status.st_mtime_ns}".encode()
+    with suppress(OSError):
+        if note.read_bytes() == version and time.time() - note.stat().st_mtime < TRUSTED_SECONDS:
+            return True
+    with blob.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
+            return False
+        with suppress(OSError):  # a cache may be read-only
+            os.fsync(file.fileno())  # or the note could outlive a power cut that the file does not
+            note.parent.mkdir(exist_ok=True)
+            note.write_bytes(version)
+    return True

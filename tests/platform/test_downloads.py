@@ -1,5 +1,6 @@
 """One server's troubles with its hub and its disk, in order. Each is named in its report, and passes by itself."""
 
+import hashlib
 import json
 import os
 import re
@@ -8,7 +9,8 @@ from contextlib import suppress
 
 import pytest
 
-from blockswarm import Swarm
+from blockswarm import Swarm, downloads
+from blockswarm.downloads import is_intact
 from tests.support.hub import COMMIT, REPOSITORY, Hub
 from tests.support.models import tiny_checkpoint
 from tests.support.route import wait_until
@@ -112,6 +114,29 @@ def test_a_damaged_shard_is_fetched_again(hub, server, snapshot):
     server.assign((2, 5))
     assert f"{shard.name} of tests/tiny is damaged" in reported(server, "problem").message
     recovers(server)
+
+
+def test_so_is_one_with_a_changed_bit_inside_a_tensor(hub, server, snapshot):
+    shard = snapshot / shards(hub, 4)[0]
+    server.assign((5, 6))
+    recovers(server)
+    content = shard.read_bytes()
+    shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    server.assign((4, 6))
+    server.restart()
+    assert f"{shard.name} of tests/tiny is damaged: its SHA-256" in reported(server, "problem").message
+    recovers(server)
+    assert shard.read_bytes() == content
+
+
+def test_a_file_is_hashed_again_only_after_a_write_or_a_week(hub, snapshot, monkeypatch):
+    shard, hashed, digest = snapshot / shards(hub, 2)[0], [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *arguments: hashed.append(1) or digest(*arguments))
+    assert is_intact(shard) and not hashed  # the server has checked it
+    os.utime(shard, (1, 1))
+    assert is_intact(shard) and is_intact(shard) and len(hashed) == 1
+    monkeypatch.setattr(downloads, "TRUSTED_SECONDS", 0)
+    assert is_intact(shard) and len(hashed) == 2
 
 
 def test_a_truncated_config_and_tokenizer_are_fetched_again(swarm, server, snapshot):

@@ -66,4 +66,4 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _digest(content):
-    return hashlib.sha1(content, usedforsecurity=False).hexdigest()
+    return hashlib.sha256(content).hexdigest()

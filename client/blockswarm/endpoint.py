@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from math import inf
-from random import uniform
+from random import SystemRandom
 from time import monotonic
 from typing import Any, get_args
 
@@ -152,7 +152,8 @@ class Endpoint:
         if error.code == "lost" and not self._has_answered:
             raise SwarmError(str(error), "unavailable") from None
         if error.code == "overloaded" and deadline.left > 2 * OVERLOAD_SECONDS:
-            await asyncio.sleep(OVERLOAD_SECONDS * uniform(1, 2))  # apart, or all would be refused again
+            # Apart, or all would be refused again; and so not from `random`, which callers seed alike.
+            await asyncio.sleep(OVERLOAD_SECONDS * SystemRandom().uniform(1, 2))
         else:
             await deadline.back_off(error)
 

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+import random
 import re
 import subprocess
 import sys
@@ -12,10 +13,11 @@ from contextlib import aclosing
 
 import pytest
 import torch
+from aiohttp import test_utils, web
 from peft import LoraConfig
 from pytest import approx
 
-from blockswarm import AsyncSwarm, Swarm, SwarmError, ledgers
+from blockswarm import AsyncSwarm, Swarm, SwarmError, endpoint, ledgers
 from tests.api.gateway import post, wait_until_idle
 from tests.api.oracle import Oracle, assert_scores
 from tests.support.swarm import fetch, free_port
@@ -229,3 +231,21 @@ def test_the_environment_gives_the_defaults_and_text_needs_no_torch(running):
     command = [sys.executable, "-X", "dev", "-c", f"{program}; print('torch' in sys.modules)"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("length\nFalse\n", "")
+
+
+async def test_the_pause_after_a_429_leaves_the_callers_random_numbers_alone(monkeypatch):
+    answers = [
+        web.json_response({"error": {"message": "full", "code": "overloaded"}}, status=429),
+        web.json_response(7),
+    ]
+
+    async def answer(_):
+        return answers.pop(0)
+
+    monkeypatch.setattr(endpoint, "OVERLOAD_SECONDS", 0.01)
+    app = web.Application()
+    app.router.add_get("/v1/swarm", answer)
+    async with test_utils.TestServer(app) as server, AsyncSwarm(str(server.make_url("")), "token") as swarm:
+        before = random.getstate()
+        assert await swarm.status() == 7
+        assert random.getstate() == before

@@ -4,13 +4,26 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from concurrent.futures import CancelledError
-from contextlib import suppress
+from concurrent.futures import CancelledError, wait
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from time import monotonic
 from typing import Any, TypeVar
 
 from blockswarm.errors import SwarmError
 
 T = TypeVar("T")
+_end: ContextVar[float | None] = ContextVar("end", default=None)
+
+
+@contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Bounds all that this thread has any `Background` run meanwhile."""
+    token = _end.set(None if seconds is None else monotonic() + seconds)
+    try:
+        yield
+    finally:
+        _end.reset(token)
 
 
 class Background:
@@ -33,6 +46,10 @@ class Background:
                 raise SwarmError("this Swarm is closed")
             future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
+            if (end := _end.get()) is not None and not wait(
+                [future], min(end - monotonic(), threading.TIMEOUT_MAX)
+            ).done:
+                raise SwarmError("the call did not finish within its timeout", "timeout")
             return future.result()
         except CancelledError:
             raise SwarmError("this Swarm was closed during the call") from None

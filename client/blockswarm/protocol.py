@@ -52,6 +52,11 @@ class ModelInfo(Struct, frozen=True):
     vocab_size: int
     max_context: int
     calibrated_from: tuple[str, str] | None = None  # the name and commit of a model with the same ends
+    short_context: int | None = None  # under longrope, a longer sequence has another rope at all of its positions
+
+    def is_long(self, length: int) -> bool:
+        """Sequences that differ in this share no computation."""
+        return self.short_context is not None and length > self.short_context
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):

@@ -36,6 +36,7 @@ class _Cache:
 
     route: Route
     id: int
+    long: bool  # as in `ModelInfo.is_long`
     length: int = 0  # once the steps already sent have run
     holders: int = 0
     flights: int = 0  # appends under way that name it
@@ -87,8 +88,8 @@ class Sequence:
         if self._busy:
             raise SwarmError("a sequence takes one append at a time")
 
-    def _cached_on(self, route: Route) -> int:
-        return self._cached if self._cache and self._cache.route is route else 0
+    def _cached_on(self, route: Route, long: bool) -> int:
+        return self._cached if self._cache and self._cache.route is route and self._cache.long == long else 0
 
     def _hold(self, cache: _Cache | None, cached: int) -> None:
         old, self._cache, self._cached = self._cache, cache, cached
@@ -196,7 +197,8 @@ class Session:
     def _plan(self, route: Route, append: Append, history: History, named: list[_Cache]) -> list[Step]:
         """Chooses the cache to write to, adds those that the steps name to `named`, and returns the steps."""
         sequence, output = append.sequence, append.output
-        source, cached = self._source(route, sequence)
+        long = route.pin.model.is_long(history.length)
+        source, cached = self._source(route, sequence, long)
         start = min(cached, history.length - (output.last if output else 0))
         if start == history.length:
             return []
@@ -204,7 +206,7 @@ class Session:
         if source and start and alone and (not source.flights or start == source.length):
             cache, parent = source, None
         else:
-            cache, parent = _Cache(route, next(self._ids)), source if start else None
+            cache, parent = _Cache(route, next(self._ids), long), source if start else None
         for used in (cache, parent) if parent else (cache,):
             used.flights += 1
             named.append(used)
@@ -213,13 +215,13 @@ class Session:
         traced = append.inputs.rows if append.trace else 0
         return list(history.steps(cache.id, parent.id if parent else None, start, output, traced))
 
-    def _source(self, route: Route, sequence: Sequence) -> tuple[_Cache | None, int]:
+    def _source(self, route: Route, sequence: Sequence, long: bool) -> tuple[_Cache | None, int]:
         """The route's cache that holds the longest start of the sequence, and that start's length."""
-        source, cached = sequence._cache, sequence._cached_on(route)
+        source, cached = sequence._cache, sequence._cached_on(route, long)
         for other in self._sequences:
             if cached == sequence.length:
                 break
-            if other._cached_on(route) > cached:
+            if other._cached_on(route, long) > cached:
                 shared = min(other._cached, sequence._history.shared(other._history))
                 if shared > cached:
                     source, cached = other._cache, shared

@@ -12,7 +12,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Self
 
 from blockswarm.async_swarm import Adapter, AsyncSwarm, ContextLike, TextLike
-from blockswarm.background import Background
+from blockswarm.background import Background, time_limit
 from blockswarm.deadline import TIMEOUT
 from blockswarm.errors import SwarmError
 from blockswarm.ledgers import Completion, paired
@@ -94,15 +94,25 @@ class Swarm:
         if isinstance(adapter, torch.nn.Module) and torch.is_grad_enabled():
             from blockswarm import training
 
-            return training.score(self, *self._tokenize_pairs(contexts, candidates), adapter)
+            with time_limit(timeout):
+                return training.score(self, *self._tokenize_pairs(contexts, candidates), adapter, progress)
         call = self._async.score(contexts, candidates, adapter=adapter, timeout=timeout, progress=progress)
         return self.background.run(call)
 
-    def evaluate(self, contexts: Contexts, candidates: Candidates, *, adapter: Any = None) -> list[Evaluation]:
+    def evaluate(
+        self,
+        contexts: Contexts,
+        candidates: Candidates,
+        *,
+        adapter: Any = None,
+        timeout: float | None = None,
+        progress: bool | None = None,
+    ) -> list[Evaluation]:
         """Like `score`, with the final hidden states of contexts and candidates, for the caller's own heads."""
         from blockswarm import training
 
-        return training.evaluate(self, *self._tokenize_pairs(contexts, candidates), adapter)
+        with time_limit(timeout):
+            return training.evaluate(self, *self._tokenize_pairs(contexts, candidates), adapter, progress)
 
     def new_adapter(self, config: Any) -> torch.nn.Module:
         """A trainable LoRA for the remote blocks, from a PEFT `LoraConfig`. Its weights stay with the caller."""

@@ -6,8 +6,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 
-from blockswarm import SwarmError
-from tests.support.models import reference_model
+from blockswarm import Swarm, SwarmError
+from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.swarm import LocalSwarm
 from tests.support.tuning import assert_near, padded_batch, peft_twin
 
 CONFIG = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
@@ -52,6 +53,37 @@ def test_scores_hidden_states_and_their_gradients(tiny_llama, swarm, tmp_path):
         sum(s.sum() / 10 + head(c).square().sum() + head(k).square().sum() for s, c, k in evaluations).backward()
     for name, weight in adapter.named_parameters():
         assert_near(weight.grad, weights[name].grad)
+
+
+@pytest.mark.parametrize("call", ["score", "evaluate"])
+def test_a_differentiable_call_shows_progress_and_keeps_its_timeout(swarm, processes, capsys, call):
+    adapter = swarm.new_adapter(CONFIG)
+    getattr(swarm, call)(CONTEXTS, CANDIDATES, adapter=adapter, timeout=60, progress=True)
+    assert f"{call}:" in capsys.readouterr().err
+    for server in processes.servers:
+        server.signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(SwarmError, match="within its timeout") as caught:
+            getattr(swarm, call)(CONTEXTS, CANDIDATES, adapter=adapter, timeout=0.3)
+    finally:
+        for server in processes.servers:
+            server.signal(signal.SIGCONT)
+    assert caught.value.code == "timeout"
+    processes.settle()
+
+
+def test_candidates_on_both_sides_of_longropes_switch(tmp_path):
+    rope = {"type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [1.5, 4.0] * 4}
+    folder = tiny_checkpoint(tmp_path, "phi3", rope_scaling=rope, original_max_position_embeddings=32)
+    contexts, candidates = [tokens(n) for n in (28, 40, 5)], [[tokens(n) for n in (9, 2, 12, 4, 1, 6)]] * 3
+    expected = [local_evaluation(reference_model(folder), *pair) for pair in zip(contexts, candidates, strict=True)]
+    with LocalSwarm(folder, [(0, 6)]) as processes, Swarm(processes.url, processes.token, timeout=20) as swarm:
+        unchanged = swarm.new_adapter(LoraConfig(target_modules=["o_proj"]))
+        for adapter in (None, unchanged):
+            scores = swarm.score(contexts, candidates, adapter=adapter)
+            torch.testing.assert_close(scores, [each[0] for each in expected], atol=1e-3, rtol=0)
+        evaluations = [tuple(each) for each in swarm.evaluate(contexts, candidates)]
+    torch.testing.assert_close(evaluations, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [[], [0], [0, 0], [1], [0, 4, 0, 1, 2, 3]], ids=str)

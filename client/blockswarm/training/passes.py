@@ -1,7 +1,8 @@
 """A batch's way through remote blocks, as one node of torch's autograd graph."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import ceil
 from typing import Any, Literal, NamedTuple
 
@@ -29,8 +30,12 @@ def run(
     inputs: Sequence[Tensor],
     hidden: Literal["raw", "final"] | None,
     prompts: Tensor | None = None,
+    advance: Callable[[int], object] = lambda picks: None,
 ) -> Outputs:
-    """`inputs` are each text's token ids or hidden states, and `prompts` is as in `Forward`."""
+    """`inputs` are each text's token ids or hidden states, and `prompts` is as in `Forward`.
+
+    `advance` is told how many picks each piece has brought back.
+    """
     status = blocks.swarm.status()
     routes = status["replicas"]
     depth = max(1, ceil(status["parallel"] / routes))  # of the servers that can compute at once
@@ -54,18 +59,19 @@ def run(
         for index, (piece, tensor) in enumerate(zip(pieces, packed, strict=True))
     ]
     tape = Tape(blocks, RouteRequest(blocks.span, blocks.lora(), bulk=True), forwards, depth, blocks.swarm.timeout)
-    return Outputs(*_Pass.apply(blocks, tape, routes, pieces, *sources))
+    forward = partial(tape.forward, routes, lambda index: advance(len(pieces[index].picks)))
+    return Outputs(*_Pass.apply(blocks, tape, forward, pieces, *sources))
 
 
 class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, blocks: Blocks, tape: Tape, routes: int, pieces: list[Piece], *sources: Tensor | None
+        ctx: Any, blocks: Blocks, tape: Tape, forward: Callable[[], Any], pieces: list[Piece], *sources: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         background = blocks.swarm.background
         release = weakref.finalize(ctx, background.call, tape.release)  # a graph may be dropped with no backward
         try:
-            results = background.run(tape.forward(routes))
+            results = background.run(forward())
         except BaseException:
             release()
             raise

@@ -30,14 +30,24 @@ class Evaluation(NamedTuple):
     candidate_hidden: Tensor  # [candidates, hidden]
 
 
-def score(swarm: Swarm, contexts: Contexts, candidates: Candidates, adapter: str | Adapter | None) -> list[Tensor]:
-    return _score(Blocks.of(swarm, adapter), contexts, candidates)
+def score(
+    swarm: Swarm,
+    contexts: Contexts,
+    candidates: Candidates,
+    adapter: str | Adapter | None,
+    progress: bool | None = None,
+) -> list[Tensor]:
+    return _score(Blocks.of(swarm, adapter), contexts, candidates, progress)
 
 
 def evaluate(
-    swarm: Swarm, contexts: Contexts, candidates: Candidates, adapter: str | Adapter | None
+    swarm: Swarm,
+    contexts: Contexts,
+    candidates: Candidates,
+    adapter: str | Adapter | None,
+    progress: bool | None = None,
 ) -> list[Evaluation]:
-    return _evaluate(Blocks.of(swarm, adapter), contexts, candidates)
+    return _evaluate(Blocks.of(swarm, adapter), contexts, candidates, progress)
 
 
 def update(
@@ -81,39 +91,50 @@ def update(
     return total
 
 
-def _score(blocks: Blocks, contexts: Contexts, candidates: Candidates) -> list[Tensor]:
-    return _run(blocks, contexts, candidates, hidden=False)[0]
+def _score(blocks: Blocks, contexts: Contexts, candidates: Candidates, progress: bool | None = False) -> list[Tensor]:
+    return _run(blocks, contexts, candidates, False, progress)[0]
 
 
-def _evaluate(blocks: Blocks, contexts: Contexts, candidates: Candidates) -> list[Evaluation]:
-    scores, ends = _run(blocks, contexts, candidates, hidden=True)
+def _evaluate(
+    blocks: Blocks, contexts: Contexts, candidates: Candidates, progress: bool | None = False
+) -> list[Evaluation]:
+    scores, ends = _run(blocks, contexts, candidates, True, progress)
     states = ends.float().split([1 + len(options) for options in candidates])
     return [Evaluation(values, state[0], state[1:]) for values, state in zip(scores, states, strict=True)]
 
 
-def _run(blocks: Blocks, contexts: Contexts, candidates: Candidates, hidden: bool) -> tuple[list[Tensor], Tensor]:
+def _run(
+    blocks: Blocks, contexts: Contexts, candidates: Candidates, hidden: bool, progress: bool | None
+) -> tuple[list[Tensor], Tensor]:
     """Returns each context's scores and, with `hidden`, the last state of each context and candidate in turn."""
     texts: list[Text] = []
     inputs: list[Tensor] = []
-    owners: list[int] = []  # for each pick the candidate that it scores, or -1 for one that wants a hidden state
+    owners: list[int] = []  # for each pick the text that it scores, or -1 for one that wants a hidden state
+    ends: list[int] = []  # for each of the latter its text. Texts are counted with each context before its candidates
     count = 0
     for context, options in zip(contexts, candidates, strict=True):
         if not context:
             raise SwarmError("a context needs at least one token")
-        if not hidden and not any(options):
-            count += len(options)
-            continue
-        texts.append(Text(len(context), [len(context) - 1] * hidden, [0] * hidden))
-        inputs.append(torch.tensor(context))
-        owners += [-1] * hidden
-        for tokens in options:
+        wanted = [(number, tokens) for number, tokens in enumerate([[], *options], count) if hidden or tokens]
+        count += 1 + len(options)
+        ropes = set()
+        for long, number, tokens in sorted(
+            (blocks.info.is_long(len(context) + len(tokens) - (not hidden)), number, tokens)
+            for number, tokens in wanted
+        ):
+            if long not in ropes:
+                ropes.add(long)
+                texts.append(Text(len(context)))
+                inputs.append(torch.tensor(context))
             fed = tokens if hidden else tokens[:-1]
             targets = tokens + [0] * hidden
             texts.append(Text(len(fed), range(-1, len(targets) - 1), targets, continues=True))
             inputs.append(torch.tensor(fed, dtype=torch.long))
-            owners += [count] * len(tokens) + [-1] * hidden
-            count += 1
-    outputs = passes.run(blocks, texts, inputs, "final" if hidden else None)
+            owners += [number] * len(tokens) + [-1] * hidden
+            ends += [number] * hidden
+    with progress_bar("evaluate" if hidden else "score", len(owners), progress) as advance:
+        outputs = passes.run(blocks, texts, inputs, "final" if hidden else None, advance=advance)
     owner = torch.tensor(owners, dtype=torch.long)
     sums = torch.zeros(count + 1).index_add(0, owner + 1, outputs.logprobs)[1:]
-    return list(sums.split([len(options) for options in candidates])), outputs.hidden[owner < 0 if hidden else ...]
+    scores = [own[1:] for own in sums.split([1 + len(options) for options in candidates])]
+    return scores, outputs.hidden[owner < 0][torch.tensor(ends).argsort()] if hidden else outputs.hidden

@@ -30,14 +30,19 @@ class Tape:
         self._ran_on: dict[int, Lease] = {}
         self._holders: dict[int, Route] = {}
 
-    async def forward(self, routes: int) -> list[Result]:
+    async def forward(self, routes: int, on_done: Callable[[int], object]) -> list[Result]:
+        async def attempt(lease: Lease, route: Route, index: int, deadline: Deadline) -> Result:
+            result = await self._forward(lease, route, index, deadline)
+            on_done(index)
+            return result
+
         first = Lease(self._transport, self._request)
         self._leases = [first]
         await first.open(Deadline(self._timeout))
         pinned = replace(self._request, pin=first.pin)  # all replicas compute with the same weights
         self._leases += [Lease(self._transport, pinned) for _ in range(1, min(routes, len(self._forwards)))]
         queue = iter(range(len(self._forwards)))
-        return await self._work(dict.fromkeys(self._leases, queue), self._forward)
+        return await self._work(dict.fromkeys(self._leases, queue), attempt)
 
     async def backward(self, backwards: list[Backward]) -> list[Result]:
         async def attempt(lease: Lease, route: Route, index: int, deadline: Deadline) -> Result:

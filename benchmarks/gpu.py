@@ -1,13 +1,14 @@
-"""Times the engine on a GPU, on random weights in the shape of Llama 3.1 8B, beside transformers and the card's limits.
+"""Times swarms on one GPU, on random weights in the shape of Llama 3.1 8B, beside transformers and the card's limits.
 
-Each engine's logits are checked before it is timed. Rows are printed as they are measured. The run needs no network,
-40 GB of GPU memory and 16 GB under $TMPDIR.
+The swarms run under `blockswarm up`, and are called through the HTTP API. Each one's logits are checked before it is
+timed. The run needs no network, 80 GB of GPU memory and 16 GB under $TMPDIR.
 """
 
 import time
 import timeit
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -15,20 +16,23 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from msgspec.structs import replace
-from transformers import AutoModelForCausalLM, LlamaConfig
 
-from benchmarks.engines import Chain, chain
+import blockswarm
+from benchmarks import random_llama
 from benchmarks.library import generate_batch
 from benchmarks.limits import Host, limits
 from benchmarks.model import Model
+from benchmarks.ours import Blockswarm
+from benchmarks.processes import unwind_on_sigterm
+from benchmarks.swarm import RunningSwarm, cpu_spec, started_swarm
 from benchmarks.workloads import SHORT_PROMPT, Decoding
-from blockswarm.protocol import PAGE_TOKENS, Span
-from blockswarm_operator.control import EngineSettings
+from blockswarm.protocol import PAGE_TOKENS
+from blockswarm_server.kernels.quantize import quantize
 
 ROUNDS = 3
 CHECKED_LENGTHS = (9, 40, 300)  # within a page, across pages and across steps
-CHECKED_LAST = 4
+CHECKED_STEPS = 3
+SWARMS = {"one": (1, "none"), "two": (2, "none"), "int4": (1, "int4")}  # servers, and quantization
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,8 @@ class Scale:
     matrix: int  # the side of the matrices that measure the device
 
 
-def llama(blocks: int, width: int, inner: int, heads: int, kv_heads: int, vocab: int) -> dict[str, int]:
-    return {
-        "num_hidden_layers": blocks,
-        "hidden_size": width,
-        "intermediate_size": inner,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "vocab_size": vocab,
-        "max_position_embeddings": 8192,
-    }
-
-
-FULL = Scale("cuda", llama(32, 4096, 14336, 32, 8, 128256), 64, prompt=512, tokens=256, prefill=4096, matrix=8192)
-TINY = Scale("cpu", llama(2, 128, 256, 4, 2, 512), 4, prompt=48, tokens=8, prefill=300, matrix=256)
+FULL = Scale("cuda", random_llama.shape(32, 4096, 14336, 32, 8, 128256), 64, 512, 256, prefill=4096, matrix=8192)
+TINY = Scale("cpu", random_llama.shape(2, 128, 256, 4, 2, 512), 4, 48, 8, prefill=300, matrix=256)
 
 
 def measure_device(scale: Scale) -> Host:
@@ -68,30 +60,50 @@ def measure_device(scale: Scale) -> Host:
     return Host(memory.nbytes / seconds(memory.sum), 2 * scale.matrix**3 / seconds(lambda: matrix @ matrix.T))
 
 
-def time_decoding(system: Any, model: Model, workload: Decoding) -> float:
-    """The median of the workload's one figure, after a round that warms up."""
-    rounds = [workload.measure(system, model.prompts) for _ in range(1 + ROUNDS)]
-    return median(value for figures in rounds[1:] for value in figures.values())
+def spec(model: Model, scale: Scale, servers: int, quantization: str) -> dict[str, Any]:
+    spec = cpu_spec(model.name, servers, model.blocks // servers, quantization={"type": quantization})
+    cache_tokens = scale.streams * (scale.prompt + scale.tokens + PAGE_TOKENS) + scale.prefill
+    spec["servers"] |= {"device": scale.device, "cacheTokens": cache_tokens}
+    spec["engine"]["tuned"] = scale.device == "cuda"
+    return spec
 
 
-def time_streams(engines: Chain, model: Model, scale: Scale) -> float:
-    prompts = model.prompts(scale.streams, scale.prompt)
-    engines.generate(prompts, 4)
-    start = time.monotonic()
-    engines.generate(prompts, scale.tokens)
-    return scale.streams * scale.tokens / (time.monotonic() - start)
+@torch.no_grad()
+def last_logits(transformer: Any, model: Model) -> torch.Tensor:
+    """After a prefill of each checked length, and after each token that follows it."""
+    rows = []
+    for length in CHECKED_LENGTHS:
+        ids, cache = torch.tensor([model.story[: length + CHECKED_STEPS]], device=transformer.device), None
+        for piece in ids.split([length] + [1] * CHECKED_STEPS, dim=1):
+            output = transformer(piece, cache=cache, use_cache=True, logits_to_keep=1)
+            rows.append(output.logits[0, 0].float().cpu())
+            cache = output.cache
+    return torch.stack(rows)
 
 
-def time_transformers(stock: Any, model: Model, workload: Decoding, cache: str | None) -> float:
-    stock.generation_config.cache_implementation = cache  # on a GPU, a static cache makes `generate` compile
-    system = SimpleNamespace(generate=lambda prompts, tokens: [generate_batch(stock, prompts, tokens)])
-    return time_decoding(system, model, workload)
+@torch.no_grad()
+def exact_logits(stock: Any, model: Model, quantization: Any) -> torch.Tensor:
+    """In float32, a block at a time, with the values that the weights have in a format."""
 
+    def widen(layer: Any, _: object) -> None:
+        for weight in layer.parameters():
+            kept[weight] = weight.data
+            weight.data = quantize(weight.data, quantization if weight.ndim == 2 else "none").dense(torch.float32)
 
-def stock_logits(stock: Any, texts: list[list[int]]) -> torch.Tensor:
-    with torch.no_grad():
-        rows = [stock(torch.tensor([ids], device=stock.device)).logits[0, -CHECKED_LAST:] for ids in texts]
-    return torch.stack(rows).float().cpu()
+    def restore(*_: object) -> None:
+        while kept:
+            weight, weight.data = kept.popitem()
+
+    kept: dict[Any, torch.Tensor] = {}
+    ids, rows = torch.tensor([model.story[: max(CHECKED_LENGTHS) + CHECKED_STEPS]], device=stock.device), []
+    with ExitStack() as hooks:
+        for layer in stock.model.layers:
+            hooks.enter_context(layer.register_forward_pre_hook(widen))
+            hooks.enter_context(layer.register_forward_hook(restore))
+        hidden = stock.model(inputs_embeds=stock.model.embed_tokens(ids).float()).last_hidden_state[0]
+    for length in CHECKED_LENGTHS:
+        rows += range(length - 1, length + CHECKED_STEPS)
+    return (hidden[rows] @ stock.lm_head.weight.float().T).cpu()
 
 
 def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
@@ -99,82 +111,92 @@ def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
     return ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
 
 
-def check(engines: Chain, texts: list[list[int]], expected: torch.Tensor, limit: float) -> None:
-    error = distance(engines.logits(texts, CHECKED_LAST), expected)
+def checked(running: RunningSwarm, model: Model, exact: torch.Tensor, limit: float, stack: ExitStack) -> Blockswarm:
+    swarm = stack.enter_context(blockswarm.Swarm(running.endpoint.url, running.endpoint.token))
+    client = blockswarm.AutoDistributedModelForCausalLM.from_pretrained(model.name, swarm=swarm)
+    error = distance(last_logits(client, model), exact)
     if not error <= limit:
-        raise SystemExit(f"The engine's logits are wrong: their relative error is {error:.4f}, over {limit:.4f}.")
+        raise SystemExit(f"A swarm's logits are wrong: their relative error is {error:.4f}, over {limit:.4f}.")
     row("Relative error of the logits", f"{error:.4f}", f"at most {limit:.4f}")
+    return Blockswarm(model, running.endpoint, swarm)
+
+
+def time_decoding(system: Any, model: Model, workload: Decoding) -> float:
+    """The median of the workload's one figure, after a round that warms up."""
+    rounds = [workload.measure(system, model.prompts) for _ in range(1 + ROUNDS)]
+    return median(value for figures in rounds[1:] for value in figures.values())
+
+
+def time_streams(system: Blockswarm, model: Model, scale: Scale) -> float:
+    def rate() -> float:
+        start = time.monotonic()
+        system.generate(model.prompts(scale.streams, scale.prompt), scale.tokens)
+        return scale.streams * scale.tokens / (time.monotonic() - start)
+
+    return median(rate() for _ in range(ROUNDS))
 
 
 def row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def run(scale: Scale, folder: str) -> None:
-    torch.manual_seed(0)
-    model = Model(folder, scale.shape, torch.randint(scale.shape["vocab_size"], (2 * scale.prefill,)).tolist())
-    texts = [model.story[length : 2 * length] for length in CHECKED_LENGTHS]
+def time_swarms(systems: dict[str, Blockswarm], model: Model, scale: Scale, host: Host) -> float:
     one_stream, prefill = Decoding(SHORT_PROMPT, scale.tokens), Decoding(scale.prefill, tokens=1)
+    one, two, int4 = (time_decoding(systems[name], model, one_stream) for name in SWARMS)
+    limit = limits(host, model, "none", one_stream)[one_stream.rate]
+    row("One stream, bf16", f"{one:,.1f} tokens/s", f"{one / limit:.0%} of the bandwidth limit")
+    row("One stream, two servers on the card", f"{two:,.1f} tokens/s", f"{two / one:.0%} of one server")
+    row("One stream, int4", f"{int4:,.1f} tokens/s", f"{int4 / one:.2f}x bf16")
+    work = f"{scale.streams} streams, {scale.prompt} tokens in and {scale.tokens} out"
+    for name, label in [("one", "bf16"), ("two", "two servers"), ("int4", "int4")]:
+        row(f"{work}, {label}", f"{time_streams(systems[name], model, scale):,.0f} tokens/s", "")
+    seconds = time_decoding(systems["one"], model, prefill)
+    limit = limits(host, model, "none", prefill)[prefill.first_token]
+    row(f"Prefill of {scale.prefill:,} tokens", f"{seconds:.3f} s", f"{limit / seconds:.0%} of the matrix rate")
+    return one
+
+
+def run(scale: Scale, folder: str, peer: bool) -> None:
     host = measure_device(scale)
     row("Work", "Result", "Beside")
     row("---", "---", "---")
     row("Memory bandwidth", f"{host.bandwidth / 1e9:,.0f} GB/s", "")
     row("Matrix rate, bf16", f"{host.matrix_rate / 1e12:,.1f} TFLOP/s", "")
+    model, stock = random_llama.save(scale.shape, folder, scale.device)
+    exact = {format: exact_logits(stock, model, format) for _, format in SWARMS.values()}
+    noise = distance(last_logits(stock, model), exact["none"])  # what bf16 costs transformers itself
+    stock.cpu()
+    torch.cuda.empty_cache()
 
-    with torch.device(scale.device):
-        stock = AutoModelForCausalLM.from_config(LlamaConfig(**scale.shape, eos_token_id=None), dtype=torch.bfloat16)
-    stock.save_pretrained(folder, max_shard_size="4GB")
-    rounded, exact = stock_logits(stock.eval(), texts), stock_logits(stock.float(), texts)
-    noise = distance(rounded, exact)  # what bf16 costs transformers itself
-    del stock
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(started_swarm(spec(model, scale, *SWARMS[name]))) for name in SWARMS}
+        systems = {}
+        for name, (servers, format) in SWARMS.items():
+            for server in running[name].settle(servers)["servers"]:
+                if server["plain_reason"] and scale is not TINY:
+                    raise SystemExit(f"A server fell back to the plain path: {server['plain_reason']}")
+            systems[name] = checked(running[name], model, exact[format], 1.5 * noise, stack)
+        ours = time_swarms(systems, model, scale, host)
 
-    settings = EngineSettings(
-        model=folder,
-        dtype="bfloat16",
-        device=scale.device,
-        cache_tokens=scale.streams * (scale.prompt + scale.tokens + PAGE_TOKENS) + scale.prefill,
-        max_context=scale.prefill + PAGE_TOKENS,
-        tuned=scale.device == "cuda",
-    )
-    whole, halves = [Span(0, model.blocks)], [Span(0, model.blocks // 2), Span(model.blocks // 2, model.blocks)]
-    with chain(settings, whole) as engines:
-        check(engines, texts, exact, 1.5 * noise)
-        ours = time_decoding(engines, model, one_stream)
-        limit = limits(host, model, "none", one_stream)[one_stream.rate]
-        row("One stream, bf16", f"{ours:,.1f} tokens/s", f"{ours / limit:.0%} of the bandwidth limit")
-        rate = time_streams(engines, model, scale)
-        row(f"{scale.streams} streams, {scale.prompt} tokens in and {scale.tokens} out", f"{rate:,.0f} tokens/s", "")
-        seconds = time_decoding(engines, model, prefill)
-        limit = limits(host, model, "none", prefill)[prefill.first_token]
-        row(f"Prefill of {scale.prefill:,} tokens", f"{seconds:.3f} s", f"{limit / seconds:.0%} of the matrix rate")
-
-    with chain(settings, halves) as engines:
-        check(engines, texts, exact, 1.5 * noise)
-        rate = time_decoding(engines, model, one_stream)
-        row("One stream, two engines in one process", f"{rate:,.1f} tokens/s", f"{rate / ours:.0%} of one engine")
-
-    with chain(replace(settings, quantization="int4", tuned=False), whole) as engines:
-        plain = engines.logits(texts, CHECKED_LAST)
-    with chain(replace(settings, quantization="int4"), whole) as engines:
-        check(engines, texts, plain, 2 * noise)  # both sides round here
-        rate = time_decoding(engines, model, one_stream)
-        row("One stream, int4", f"{rate:,.1f} tokens/s", f"{rate / ours:.2f}x our bf16")
-
-    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(scale.device)
-    for name, cache in [("eager", None), ("compiled with a static cache", "static")]:
-        rate = time_transformers(stock, model, one_stream, cache)
+    stock.to(scale.device)
+    system = SimpleNamespace(generate=lambda prompts, tokens: [generate_batch(stock, prompts, tokens)])
+    for name, cache in [("eager", None), ("compiled with a static cache", "static")] if peer else []:
+        stock.generation_config.cache_implementation = cache  # on a GPU, a static cache makes `generate` compile
+        rate = time_decoding(system, model, Decoding(SHORT_PROMPT, scale.tokens))
         row(f"One stream, transformers, {name}", f"{rate:,.1f} tokens/s", f"ours is {ours / rate:.2f}x")
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="try the script on a tiny model, on the CPU's plain path")
-    tiny = parser.parse_args().tiny
-    if not tiny and not torch.cuda.is_available():
+    parser.add_argument("--alone", action="store_true", help="leave out transformers, which takes minutes to compile")
+    options = parser.parse_args()
+    if not options.tiny and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; --tiny runs without one")
-    print(f"{'CPU' if tiny else torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    unwind_on_sigterm()
+    print(f"{'CPU' if options.tiny else torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     with TemporaryDirectory() as folder:
-        run(TINY if tiny else FULL, folder)
+        run(TINY if options.tiny else FULL, folder, peer=not options.alone)
 
 
 if __name__ == "__main__":

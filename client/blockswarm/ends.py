@@ -33,7 +33,7 @@ class Embeddings(nn.Module):
 
     def forward(self, embedded: Tensor, positions: Tensor) -> Tensor:
         if self.positions is not None:
-            embedded = embedded + self.positions(positions)
+            embedded = embedded + self.positions(positions.to(embedded.device))
         return embedded if self.norm is None else self.norm(embedded)
 
 

@@ -6,12 +6,13 @@ from pydoc_data.topics import topics
 
 from blockswarm_operator.control import CalibrationSettings
 from blockswarm_server.calibration.pipeline import calibrate
+from tests.support.models import DEVICE
 
 TEXT = "\n".join(topics.values())[:60_000].strip()
 
 
 def settings(model, dataset, **fields):
-    small = {"samples": 16, "sequence_length": 48, "device": "cpu", "tuned": False}
+    small = {"samples": 16, "sequence_length": 48, "device": DEVICE, "tuned": False}
     return CalibrationSettings(model=str(model), dataset=str(dataset), **small | fields)
 
 
@@ -26,5 +27,5 @@ def content(folder):
 def spec(model, dataset, **fields):
     calibration = {"dataset": str(dataset), "samples": 16, "sequenceLength": 48} | fields
     quantization = {"type": "int4", "calibration": calibration}
-    servers = {"device": "cpu"}
+    servers = {"device": DEVICE}
     return {"model": {"name": str(model)}, "quantization": quantization, "servers": servers, "engine": {"tuned": False}}

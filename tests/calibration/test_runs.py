@@ -20,7 +20,7 @@ from blockswarm.errors import SwarmError
 from blockswarm_server.calibration import pipeline
 from blockswarm_server.calibration.ahead import ahead
 from tests.calibration.runs import TEXT, content, run, spec
-from tests.support.models import BLOCKS
+from tests.support.models import BLOCKS, DEVICE
 
 # The command, killed when it has written its fourth shard but not yet given it its name.
 KILLED = """
@@ -112,7 +112,7 @@ def test_a_folder_with_other_files_is_left_alone(tiny_llama, text):
 @pytest.mark.filterwarnings("ignore")
 def test_what_is_held_between_blocks_grows_with_neither_blocks_nor_samples(tiny_llama, text, tmp_path, monkeypatch):
     """No collector runs, so a block that is only freed by one counts as held."""
-    monkeypatch.setitem(pipeline.BATCH_TOKENS, "cpu", 96)
+    monkeypatch.setitem(pipeline.BATCH_TOKENS, DEVICE, 96)
 
     def tensor_bytes():
         tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))

@@ -11,7 +11,7 @@ from blockswarm_server.kernels.quantize import bitsandbytes_functional, quantize
 from tests.engine.oracle import THIRDS, assert_matches
 from tests.engine.test_families import edit_config
 from tests.support.adapters import peft_adapter
-from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.models import DEVICE, reference_model, tiny_checkpoint
 from tests.support.route import Engines
 
 FORMATS = ["int8", "fp8", "nf4", "int4"]
@@ -23,7 +23,7 @@ def round_weights(model, format):
     for name, weight in model.named_parameters():
         if ".layers." in name and weight.ndim > 1 and "lora_" not in name and not name.endswith("gate.weight"):
             for matrix in weight.view(-1, *weight.shape[-2:]):
-                matrix.copy_(quantize(matrix.clone(), format).dense(torch.float32))
+                matrix.copy_(quantize(matrix.to(DEVICE, copy=True), format).dense(torch.float32))
     return model
 
 
@@ -46,7 +46,9 @@ async def test_an_adapter_over_compiled_quantized_blocks_equals_peft(tiny_llama,
 def bitsandbytes_model(folder, **options):
     bitsandbytes_functional()
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32, **options)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=config, device_map="cpu"
+    )
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel rounds its inputs to bfloat16
             module.support_avx512bf16_for_cpu = False

@@ -12,6 +12,7 @@ from tests.support.route import Engines
 from tests.support.swarm import LocalSwarm
 
 HALVES = [(0, 3), (3, 6)]
+ON_CPU = {"tuned": True, "device": "cpu"}
 
 
 async def test_compiled_blocks_equal_transformers_and_peft(tiny_llama, tmp_path):
@@ -47,7 +48,7 @@ def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     tokens = random_tokens(9)
-    with LocalSwarm(tiny_llama, [(0, 6)], tuned=True) as local, Swarm(local.url, token=local.token) as swarm:
+    with LocalSwarm(tiny_llama, [(0, 6)], **ON_CPU) as local, Swarm(local.url, token=local.token) as swarm:
         assert "C++ compiler" in local.servers[0].report().plain_reason
         assert "plain path" in local.logs()
         [[found]] = swarm.generate([tokens], max_new_tokens=1)
@@ -57,17 +58,17 @@ def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, 
 async def test_a_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch):
     folder, attend = tiny_checkpoint(tmp_path, "mixtral"), cpu.attend
     monkeypatch.setattr(cpu, "attend", lambda *arguments: attend(*arguments) * 1.02)
-    with Engines(folder, [(0, 6)], tuned=True) as engines:
+    with Engines(folder, [(0, 6)], **ON_CPU) as engines:
         assert "differs from the plain reference" in engines.report().plain_reason
         await assert_matches(engines, reference_model(folder))
 
 
 async def test_a_damaged_compiled_file_is_built_again(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    with Engines(tiny_llama, [(0, 6)], tuned=True) as engines:
+    with Engines(tiny_llama, [(0, 6)], **ON_CPU) as engines:
         before = await swarm_logits(engines, random_tokens(9), prompt=8)
     damaged = next(tmp_path.glob("blockswarm/blocks/*.pt2"))
     damaged.write_bytes(damaged.read_bytes()[:1000])
-    with Engines(tiny_llama, [(0, 6)], tuned=True) as engines:
+    with Engines(tiny_llama, [(0, 6)], **ON_CPU) as engines:
         assert engines.report().plain_reason is None
         assert torch.equal(await swarm_logits(engines, random_tokens(9), prompt=8), before)

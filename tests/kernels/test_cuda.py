@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from blockswarm.protocol import PAGE_TOKENS
-from blockswarm_server.engine.graphs import Graphs
+from blockswarm_server.engine.graphs import Bucket, Graphs, recorder
+from blockswarm_server.engine.layout import Layout
 from blockswarm_server.kernels import reference
 from tests.kernels import cases
 
@@ -61,7 +62,7 @@ class TestKernels:
     def _seed_and_card(self, monkeypatch):
         torch.manual_seed(0)
         if INTERPRETED:
-            properties = SimpleNamespace(major=9, minor=0, multi_processor_count=4)
+            properties = SimpleNamespace(major=8, minor=0, multi_processor_count=4)  # it has no early launch
             monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
 
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -73,6 +74,11 @@ class TestKernels:
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     def test_products_over_several_tiles_of_rows_and_columns(self, dtype):
         cases.check_linear(cuda, "int4", (20, 1200), [70], dtype, DEVICE)
+
+    @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+    @pytest.mark.parametrize("name", cases.MATRICES)
+    def test_one_row_times_a_matrix_wider_than_a_tile(self, name, dtype):
+        cases.check_linear(cuda, name, (11, 4160), [1], dtype, DEVICE)
 
     @pytest.mark.parametrize("name", cases.ATTENTIONS)
     def test_attention_equals_the_reference(self, name):
@@ -140,9 +146,13 @@ def test_a_graph_replays_on_new_tables_and_slots():
 
         return run
 
-    graphs, plain = Graphs(layer(cuda), 64, torch.float32, DEVICE, max_pages=2, max_rows=8), layer(reference)
-    graphs.capture(with_slots=True)
+    graphs, plain = Graphs(layer(cuda), random(0, 64), 2, True, recorder(DEVICE)), layer(reference)
+    graphs.capture(bucket := Bucket(4, 4))
     for rows in (4, 3, 1):
         table = table_of([(5 * rows + row, 1) for row in range(rows)], [[row, 4 + row] for row in range(rows)])[:-1]
         batch = random(rows, 64), table[:, 2].long(), table, torch.randint_like(table[:, 0], -1, 2)
-        cases.assert_close(graphs(*batch), plain(*batch).cpu(), torch.float32)
+        cases.assert_close(
+            graphs.replay(bucket, batch[0], Layout(*(part.cpu() for part in batch[1:]))),
+            plain(*batch).cpu(),
+            torch.float32,
+        )

@@ -81,6 +81,7 @@ def test_kernels_compile_and_fit_in_shared_memory(pretend, capability, dtype, di
         multiply(dtype, format, rows, asymmetric=format == "int8")
     adapt(dtype, 1)
     names = {"_write", "_attend", "_merge", "_multiply", "_add", "_decode", "_expand"}
+    names |= {"_vector"} if dtype.itemsize == 2 else set()
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.asm["cubin"]
@@ -91,7 +92,7 @@ def test_no_step_compiles_after_the_warm_up(pretend):
     kernels, dtype = pretend(90), torch.bfloat16
     for rows in (1, STEP_TOKENS):
         attend(dtype, 128, rows)
-    for rows in (1, 64, STEP_TOKENS):
+    for rows in (1, 2, 64, STEP_TOKENS):
         multiply(dtype, "int4", rows)
     adapt(dtype, 1, slots=0, rank=0)
     warm = {kernel.hash for kernel in kernels}

@@ -3,87 +3,52 @@
 import pytest
 import torch
 
-from blockswarm_server.engine.graphs import Graphs, buckets
+from blockswarm_server.engine.graphs import DECODING, LARGEST, PROMPTING, Graphs, bucket_for
+from blockswarm_server.engine.layout import Line, lay_out
 from blockswarm_server.kernels import reference
 
 WIDTH, PAGES = 8, 4
 
 
-def record(steps, device):
-    def replayer(step):
-        out = step()
-        return lambda: out.copy_(step())
-
-    return [replayer(step) for step in steps]
+def record(step):
+    out = step()
+    return lambda: out.copy_(step())
 
 
 class Layer:
     def __init__(self):
-        self.cache, self.calls = torch.zeros(64, 2, 1, 16, WIDTH), []
+        self.cache = torch.zeros(128, 2, 1, 16, WIDTH)
 
     def __call__(self, hidden, positions, table, slots):
-        self.calls.append((len(hidden), positions.clone(), None if slots is None else slots.clone()))
         x = (hidden + positions[:, None] + (0 if slots is None else slots[:, None]))[:, None]
         return reference.attend(x, x, x, self.cache, table, 0.1, 0, 0.0, None)[:, 0]
 
 
-def batch(rows, position=0, pages=1, with_slots=False):
-    table = torch.tensor([[row, 1, position, *range(row, row + pages)] for row in range(rows)], dtype=torch.int32)
-    slots = torch.arange(rows, dtype=torch.int32) if with_slots else None
-    return torch.randn(rows, WIDTH), torch.full((rows,), position), table, slots
+def test_a_bucket_holds_its_batch_and_at_most_doubles_a_decoding_one():
+    for rows in range(1, LARGEST.rows + 1):
+        assert bucket_for(rows, 1, decoding=False) in PROMPTING
+        assert bucket_for(rows, 1, decoding=False).rows >= rows
+    for rows in range(1, DECODING[-1].rows + 1):
+        assert rows <= bucket_for(rows, rows, decoding=True).lines < 2 * rows
+    assert bucket_for(100, 70, decoding=False).lines >= 70
+    assert bucket_for(LARGEST.rows + 1, 1, decoding=False) is None
 
 
-def captured(with_slots=False):
-    layer = Layer()
-    graphs = Graphs(layer, WIDTH, torch.float32, torch.device("cpu"), PAGES, 24, record)
-    graphs.capture(with_slots)
-    return graphs, layer
-
-
-@pytest.mark.parametrize("max_rows", [1, 3, 16, 64, 100, 256])
-def test_buckets_end_at_the_limit_and_at_most_double_a_batch(max_rows):
-    sizes = buckets(max_rows)
-    assert sizes == sorted(set(sizes))
-    assert sizes[-1] == max_rows
-    assert all(min(size for size in sizes if size >= rows) < 2 * rows for rows in range(1, max_rows + 1))
-
-
-@pytest.mark.parametrize("with_slots", [False, True])
-def test_padded_batches_give_the_results_and_cache_of_unpadded_ones(with_slots):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_padded_batches_give_the_results_and_cache_of_unpadded_ones(adapted):
     torch.manual_seed(0)
-    (graphs, layer), plain = captured(with_slots), Layer()
-    results = []
-    for position, (rows, size) in enumerate([(8, 8), (5, 8), (24, 24), (17, 24), (1, 1), (3, 4), (7, 8)]):
-        inputs = batch(rows, position, 1 + position % PAGES, with_slots)
-        results.append((graphs(*inputs), plain(*inputs)))
-        seen_rows, positions, slots = layer.calls[-1]
-        assert seen_rows == size
-        assert not positions[rows:].any()
-        assert slots is None or (slots[rows:] == -1).all()
+    layer, plain, results = Layer(), Layer(), []
+    graphs = Graphs(layer, torch.empty(0, WIDTH), PAGES, adapted, record)
+    for position, lengths in enumerate([[1] * 8, [1] * 5, [1] * 24, [3, 1], [1], [40, 1, 1], [20], [1] * 7]):
+        pages = [
+            list(range(PAGES * line, PAGES * line + 1 + (position + rows) // 16)) for line, rows in enumerate(lengths)
+        ]
+        layout = lay_out(
+            [Line(position, rows, own, rows if adapted else -1) for rows, own in zip(lengths, pages, strict=True)]
+        )
+        hidden, bucket = torch.randn(sum(lengths), WIDTH), bucket_for(sum(lengths), len(lengths), max(lengths) <= 16)
+        if bucket not in graphs.replays:  # which must write to no page
+            graphs.capture(bucket)
+        results.append((graphs.replay(bucket, hidden, layout), plain(hidden, *layout)))
+        assert torch.equal(layer.cache, plain.cache)
     assert all(torch.equal(actual, expected) for actual, expected in results)  # none was overwritten by a later replay
-    assert torch.equal(layer.cache, plain.cache)
-
-
-def test_a_line_may_have_several_rows():
-    graphs, layer = captured()
-    graphs(*batch(4))
-    inputs = torch.randn(3, WIDTH), torch.arange(3), torch.tensor([[0, 3, 0, 9]], dtype=torch.int32), None
-    before = layer.cache[:9].clone()
-    assert torch.equal(graphs(*inputs), Layer()(*inputs))
-    assert torch.equal(layer.cache[:9], before)
-
-
-def test_capturing_again_writes_to_no_page():
-    graphs, layer = captured()
-    graphs(*batch(24))
-    layer.cache.zero_()
-    graphs.capture(with_slots=True)
-    assert not layer.cache.any()
-
-
-@pytest.mark.parametrize("shape", [{"rows": 25}, {"rows": 3, "pages": PAGES + 1}, {"rows": 3, "with_slots": True}])
-def test_a_batch_that_no_graph_fits_runs_as_it_is(shape):
-    graphs, layer = captured()
-    inputs = batch(**shape)
-    assert torch.equal(graphs(*inputs), Layer()(*inputs))
-    assert layer.calls[-1][0] == shape["rows"]

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCKS = 6
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the servers under test
 
 _COMMON = {
     "vocab_size": 272,

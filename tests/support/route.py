@@ -13,6 +13,7 @@ from blockswarm.protocol import Backward, Failure, Pin, Result, Span
 from blockswarm_operator.control import Assignment, EngineSettings
 from blockswarm_server.calls import Call, Hop, Release
 from blockswarm_server.engine.engine import Engine
+from tests.support.models import DEVICE
 
 
 def wait_until(condition, seconds=300):
@@ -27,7 +28,7 @@ class Engines:
     """A `Transport` over one engine for each span, with no network between them."""
 
     def __init__(self, model, spans, adapters=None, **settings):
-        settings = EngineSettings(**{"model": model, "dtype": "float32", "device": "cpu", "tuned": False} | settings)
+        settings = EngineSettings(**{"model": model, "dtype": "float32", "device": DEVICE, "tuned": False} | settings)
         self.engines = [Engine(settings, self._pass_on, lambda: None) for _ in spans]
         self.cuts = [Span(*span) for span in spans]  # how new routes are cut
         self.batches = []  # the number of calls in each

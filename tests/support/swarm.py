@@ -25,6 +25,7 @@ from blockswarm_operator.control import (
     Report,
     ServerSettings,
 )
+from tests.support.models import DEVICE
 
 PATIENCE = 240  # seconds; generous, for loaded machines
 _given_ports = set()
@@ -132,7 +133,7 @@ class LocalSwarm:
         self.servers, self.gateways = [], []
         self._spans = spans
         self._adapters = adapters or {}
-        self._engine = {"model": str(model), "dtype": "float32", "device": "cpu", "tuned": False} | engine
+        self._engine = {"model": str(model), "dtype": "float32", "device": DEVICE, "tuned": False} | engine
         self._options = {"prefix_cache": prefix_cache, "speculation": speculation}
         self._seed_ports = [free_port() for _ in range(gateways)]
 

@@ -78,7 +78,7 @@ class Stage:
             offset = self._architecture.rope_offset(length)
             lines += [Line(at, min(STEP_TOKENS, length - at), own, -1, offset) for at in range(0, length, STEP_TOKENS)]
         self._block.allocate(pages)
-        return self._block.step(hidden, *lay_out(lines, self._device))
+        return self._block.step(hidden, *lay_out(lines).to(self._device))
 
     def rounds(self, budget: int) -> Iterator[list[Target]]:
         """Splits the targets so that each part's Hessians fit in `budget` bytes, as a mixture's together may not."""
@@ -134,7 +134,8 @@ def choose_kernels(architecture: Architecture, device: torch.device, tuned: bool
     inputs = [torch.randn(2 * PAGE_TOKENS, count, architecture.head_dim, generator=chance) for count in heads]
     query, key, value = (each.to(device, architecture.dtype) for each in inputs)
     cache = key.new_empty(2, 2, architecture.kv_heads, PAGE_TOKENS, architecture.head_dim)
-    arguments = query, key, value, cache, lay_out([Line(0, len(query), [0, 1])], device).table, 0.1, 0, 0.0, None
+    table = lay_out([Line(0, len(query), [0, 1])]).table.to(device)
+    arguments = query, key, value, cache, table, 0.1, 0, 0.0, None
     try:
         attend = tuned_kernels(device).attend
         torch.testing.assert_close(attend(*arguments), reference.attend(*arguments), atol=0.05, rtol=0)

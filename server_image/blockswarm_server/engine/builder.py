@@ -82,7 +82,7 @@ class Builder:
         plain.allocate(CHECK_PAGES)
         for slot in (-1, 1):
             for lines in CHECK_BATCHES:
-                layout = lay_out([lines[0]._replace(slot=slot), *lines[1:]], self._device)
+                layout = lay_out([lines[0]._replace(slot=slot), *lines[1:]]).to(self._device)
                 hidden = noise(len(layout.positions), model.hidden_size) / 16
                 found, expected = (block.step(hidden, *layout).float() - hidden for block in (tuned, plain))
                 errors = (found - expected).norm(dim=1) / expected.norm(dim=1)

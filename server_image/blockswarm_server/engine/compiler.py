@@ -35,7 +35,7 @@ def compile_block(block: Block, architecture: Architecture, adapted: bool) -> Pr
     device = block.cache.device
     block.allocate(2)
     block.banks = blank_banks(block, slots=3, rank=8)
-    layout = lay_out(scratch_lines(7, 43, slot=0 if adapted else -1), device)
+    layout = lay_out(scratch_lines(7, 43, slot=0 if adapted else -1)).to(device)
     hidden = torch.zeros(len(layout.positions), architecture.hidden_size, dtype=architecture.dtype, device=device)
     block.step(hidden, *layout)  # kernels are defined on their first use
     arguments = block.arguments(hidden, *layout)

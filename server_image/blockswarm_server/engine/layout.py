@@ -27,8 +27,12 @@ class Layout(NamedTuple):
     table: Tensor
     slots: Tensor | None  # None if no line has an adapter
 
+    def to(self, device: torch.device) -> "Layout":
+        return Layout._make(tensor if tensor is None else tensor.to(device, non_blocking=True) for tensor in self)
 
-def lay_out(lines: Sequence[Line], device: torch.device) -> Layout:
+
+def lay_out(lines: Sequence[Line]) -> Layout:
+    """On the CPU."""
     table = np.zeros((len(lines), TABLE_HEADER + max(len(line.pages) for line in lines)), np.int32)
     positions: list[int] = []
     for entry, (position, rows, pages, _, offset) in zip(table, lines, strict=True):
@@ -36,14 +40,10 @@ def lay_out(lines: Sequence[Line], device: torch.device) -> Layout:
         positions += range(position + offset, position + offset + rows)
     slots = None
     if any(line.slot >= 0 for line in lines):
-        slots = _tensor(np.array([line.slot for line in lines for _ in range(line.rows)], np.int32), device)
-    return Layout(_tensor(np.array(positions, np.int64), device), _tensor(table, device), slots)
+        slots = torch.from_numpy(np.array([line.slot for line in lines for _ in range(line.rows)], np.int32))
+    return Layout(torch.from_numpy(np.array(positions, np.int64)), torch.from_numpy(table), slots)
 
 
 def scratch_lines(count: int, rows: int, position: int = 0, slot: int = -1) -> list[Line]:
     """Lines that cost what real ones would, and touch no sequence's cache."""
     return [Line(position, rows, [SCRATCH_PAGE] * (1 + (position + rows) // PAGE_TOKENS), slot)] * count
-
-
-def _tensor(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -1,23 +1,25 @@
-"""Decides which spans get CUDA graphs, and keeps them while the tensors that they point to last.
+"""Decides which batches get CUDA graphs, and keeps them while the tensors that they point to last.
 
-The whole held span is recorded before it serves. A route that is cut inside it is recorded once it proves common.
+The whole held span is recorded before it serves. A route that is cut inside it is recorded a bucket at a time, as each
+proves common, so that no pause is longer than one capture.
 """
 
 import logging
 from collections import Counter
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from blockswarm.protocol import PAGE_TOKENS, Span
-from blockswarm_server.engine.graphs import Graphs
+from blockswarm_server.engine.graphs import DECODING, PROMPTING, Bucket, Graphs, bucket_for, recorder
 from blockswarm_server.engine.holdings import Holdings
-from blockswarm_server.engine.layout import Layout
+from blockswarm_server.engine.layout import Layout, Line
+from blockswarm_server.engine.scheduler import SHORT_STEP
 
 log = logging.getLogger(__name__)
 
-GRAPH_ROWS = 128
-COMMON_STEPS = 64
+COMMON_STEPS = 8
 MAX_RECORDINGS = 8
 
 Key = tuple[Span, bool]  # the span, and whether the batch uses adapters
@@ -27,37 +29,40 @@ class Replays:
     def __init__(self, holdings: Holdings) -> None:
         self._holdings = holdings
         self._graphs: dict[Key, Graphs] = {}
-        self._steps: Counter[Key] = Counter()
+        self._steps: Counter[tuple[Key, Bucket]] = Counter()
         self._failed = False
         holdings.watchers.append(self._forget)
 
     def prepare(self) -> None:
         for adapted in {False, bool(self._holdings.slots)}:
-            self._capture((self._holdings.span, adapted))
+            for bucket in sorted([*DECODING, *PROMPTING], reverse=True):  # so that each fits in the memory of the first
+                self._capture((self._holdings.span, adapted), bucket)
 
-    def run(self, span: Span, hidden: Tensor, layout: Layout) -> Tensor:
+    def run(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
         key = (span, layout.slots is not None)
-        self._steps[key] += 1
-        if self._steps[key] == COMMON_STEPS:
-            self._capture(key)
-        graphs = self._graphs.get(key)
-        return graphs(hidden, *layout) if graphs else self._holdings.run(span, hidden, *layout)
+        if bucket := bucket_for(len(hidden), len(lines), all(line.rows <= SHORT_STEP for line in lines)):
+            if (graphs := self._graphs.get(key)) and bucket in graphs.replays:
+                return graphs.replay(bucket, hidden, layout)
+            self._steps[key, bucket] += 1
+            if self._steps[key, bucket] == COMMON_STEPS:
+                self._capture(key, bucket)
+        return self._holdings.run(span, hidden, *layout.to(hidden.device))
 
-    def _capture(self, key: Key) -> None:
+    def _capture(self, key: Key, bucket: Bucket) -> None:
         (span, adapted), holdings, model = key, self._holdings, self._holdings.architecture
-        recordable = all(holdings.blocks[index].programs for index in span.blocks)  # experts' routing is not
-        if self._failed or not recordable or key in self._graphs or len(self._graphs) >= MAX_RECORDINGS:
+        if self._failed or not all(holdings.blocks[index].programs for index in span.blocks):
             return
-        pages, run = -(-model.max_context // PAGE_TOKENS), partial(holdings.run, span)
         try:
-            graphs = Graphs(run, model.hidden_size, model.dtype, holdings.device, pages, GRAPH_ROWS)
-            graphs.capture(adapted)
-            self._graphs[key] = graphs
+            if key not in self._graphs and len(self._graphs) < MAX_RECORDINGS:
+                like = torch.empty(0, model.hidden_size, dtype=model.dtype, device=holdings.device)
+                pages = -(-model.max_context // PAGE_TOKENS)
+                self._graphs[key] = Graphs(partial(holdings.run, span), like, pages, adapted, recorder(like.device))
+            if (graphs := self._graphs.get(key)) and bucket not in graphs.replays:
+                graphs.capture(bucket)
         except RuntimeError:
             self._failed = True
-            log.exception("serving without CUDA graphs, which is slower")
+            log.exception("serving without more CUDA graphs, which is slower")
 
     def _forget(self, adapters_only: bool) -> None:
-        for key in [key for key in (*self._graphs, *self._steps) if key[1] or not adapters_only]:
-            self._graphs.pop(key, None)
-            del self._steps[key]
+        self._graphs = {key: graphs for key, graphs in self._graphs.items() if adapters_only and not key[1]}
+        self._steps.clear()

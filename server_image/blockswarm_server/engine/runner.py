@@ -14,7 +14,7 @@ from blockswarm_server.engine.holdings import Holdings
 from blockswarm_server.engine.layout import Layout, Line, lay_out
 from blockswarm_server.engine.replays import Replays
 from blockswarm_server.engine.sampling import answer
-from blockswarm_server.engine.scheduler import SHORT_STEP, Batch, Outcome, Placed
+from blockswarm_server.engine.scheduler import Batch, Outcome, Placed
 
 
 @dataclass(slots=True)
@@ -53,13 +53,14 @@ class Runner:
                 self._visit(group, segment.start)
             if passing:
                 self._advance(passing, segment)
-        if self._holdings.device.type == "cuda":  # so that a batch with no output is timed, and blamed, as itself
-            torch.cuda.current_stream().synchronize()
-        return [outcome for group in groups.values() for outcome in self._leave(group)]
+        outcomes = [outcome for group in groups.values() for outcome in self._leave(group)]
+        if self.replays and not any(placed.step.output for placed in batch.steps):
+            torch.cuda.current_stream().synchronize()  # so that this batch too is timed, and blamed, as itself
+        return outcomes
 
     def run_blocks(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
-        if self.replays and all(line.rows <= SHORT_STEP for line in lines):
-            return self.replays.run(span, hidden, layout)
+        if self.replays:
+            return self.replays.run(span, hidden, lines, layout)
         return self._holdings.run(span, hidden, *layout)
 
     def _enter(self, steps: list[Placed]) -> _Group:
@@ -68,7 +69,7 @@ class Runner:
             Line(step.position, step.inputs.rows, pages, holdings.slots[call.adapter] if call.adapter else -1, offset)
             for call, step, pages, offset in steps
         ]
-        layout = lay_out(lines, holdings.device)
+        layout = lay_out(lines)
         return _Group(steps, lines, layout, holdings.enter([placed.step.inputs for placed in steps], layout.positions))
 
     def _visit(self, group: _Group, block: int) -> None:
@@ -86,7 +87,7 @@ class Runner:
             return
         lines = [line for group in groups for line in group.lines]
         hidden = torch.cat([group.hidden for group in groups])
-        hidden = self.run_blocks(span, hidden, lines, lay_out(lines, hidden.device))
+        hidden = self.run_blocks(span, hidden, lines, lay_out(lines))
         for group, rows in zip(groups, hidden.split([len(group.hidden) for group in groups]), strict=True):
             group.hidden = rows.clone()  # compiled blocks expect their input aligned
 

@@ -18,8 +18,7 @@ def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) ->
         return [Result(logits=Array.of(rows)) for rows in logits.split([output.last for output, _ in wishes])]
     scored = any(isinstance(output, Score) or (isinstance(output, Sample) and output.logprobs) for output, _ in wishes)
     scores = logits.log_softmax(-1, dtype=torch.float32) if scored else logits.float()
-    tokens, first = _argmax(scores), 0
-    peaks = _at(scores, tokens)  # a NaN counts as the largest
+    (tokens, peaks), first = _largest(scores), 0
     draws: dict[int, tuple[Sample, int]] = {}  # by row, with the position of the token to be drawn
     for output, length in wishes:
         if isinstance(output, Score):
@@ -51,9 +50,13 @@ def _at(scores: Tensor, tokens: list[int]) -> list[float]:
     return (scores if scores.is_cuda else scores.numpy())[list(range(len(tokens))), tokens].tolist()
 
 
-def _argmax(scores: Tensor) -> list[int]:
-    """NumPy's is vectorized, and ten times as quick as torch's on a CPU."""
-    return list((scores.argmax(-1) if scores.is_cuda else scores.numpy().argmax(-1)).tolist())
+def _largest(scores: Tensor) -> tuple[list[int], list[float]]:
+    """Each row's best token and its score. A NaN counts as the largest."""
+    if scores.is_cuda:
+        peaks, tokens = scores.max(-1)
+        return tokens.tolist(), peaks.tolist()
+    best = scores.numpy().argmax(-1).tolist()  # vectorized, and ten times as quick as torch's
+    return best, _at(scores, best)
 
 
 def _top(logprobs: Tensor, rows: slice, count: int) -> list[list[tuple[int, float]]] | None:

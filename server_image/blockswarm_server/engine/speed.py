@@ -97,7 +97,7 @@ class Meter:
         times = []
         for _ in range(repeats):
             started = time.perf_counter()
-            self._runner.run_blocks(span, hidden, lines, lay_out(lines, device))[0, 0].item()
+            self._runner.run_blocks(span, hidden, lines, lay_out(lines))[0, 0].item()
             times.append(time.perf_counter() - started)
         return min(times) / span.size
 

@@ -1,9 +1,15 @@
 """The facts about a GPU that tiles and grids are sized by."""
 
+# Triton gives a meaning of its own to annotations on a kernel's parameters.
+# mypy: allow-untyped-defs
+
 from dataclasses import dataclass
 from functools import cache
 
 import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @dataclass(frozen=True)
@@ -16,6 +22,11 @@ class Card:
         """How many programs a memory-bound kernel needs, to keep enough loads in flight."""
         return 4 * self.multiprocessors
 
+    @property
+    def launches_early(self) -> bool:
+        """Whether a kernel can start while the one before it ends. It must then call `await_inputs`."""
+        return self.capability >= 90
+
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Without them Triton unrolls a product into scalar code, which calls for small tiles."""
         return self.capability >= 80 and dtype != torch.float32
@@ -25,3 +36,11 @@ class Card:
 def card_of(device: torch.device) -> Card:
     properties = torch.cuda.get_device_properties(device)
     return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+@triton.jit
+def await_inputs(launch_pdl: tl.constexpr):
+    """Before this, a kernel that is launched early may read weights, and may touch nothing else."""
+    if launch_pdl:
+        gdc_wait()
+        gdc_launch_dependents()

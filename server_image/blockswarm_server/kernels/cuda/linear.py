@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from blockswarm_server.kernels import reference
-from blockswarm_server.kernels.cuda.card import card_of
+from blockswarm_server.kernels.cuda import vector
+from blockswarm_server.kernels.cuda.card import await_inputs, card_of
 from blockswarm_server.kernels.matrix import NF4_VALUES, Matrix
 
 FUSED_ROWS = 128  # the most rows that the decoding product takes
@@ -81,11 +82,13 @@ def _multiply(
     x, parts, count, codes, scales, zeros, levels, height,
     FORMAT: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_ROWS: tl.constexpr, SHARE: tl.constexpr,
+    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """Fills `parts` [rows, splits, out] with the products over each `SHARE` of the columns."""
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[None, :]
     outputs = (tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)).to(tl.int64)[:, None]
     split, live = tl.program_id(2), outputs < height
+    await_inputs(launch_pdl)
     sums = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)  # transposed: tensor cores want the long side on the left
     for step in range(SHARE // BLOCK_IN):
         start = split * SHARE + step * BLOCK_IN
@@ -99,7 +102,8 @@ def _multiply(
 
 
 @triton.jit
-def _add(parts, out, height, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
+def _add(parts, out, height, SPLITS: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    await_inputs(launch_pdl)
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
@@ -135,9 +139,13 @@ def _(
 
 @torch.library.custom_op("blockswarm_cuda::multiply", mutates_args=())
 def multiply(
-    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, levels: Tensor, format: str, group: int
+    x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, levels: Tensor, format: str, group: int
 ) -> Tensor:
     (rows, width), height = x.shape, len(codes)
+    if vector.takes(x, codes, group):
+        return vector.multiply_row(x, codes, scales, zeros, levels, format, group)
+    if scales is None:
+        return F.linear(x, codes)
     if not 0 < rows <= FUSED_ROWS:
         return F.linear(x, decode(codes, scales, zeros, levels, format, group, width, x.dtype))
     card = card_of(x.device)
@@ -150,9 +158,10 @@ def multiply(
     parts, out = x.new_empty(rows, splits, height, dtype=torch.float32), x.new_empty(rows, height)
     _multiply[triton.cdiv(rows, block_rows), tiles, splits](
         x.contiguous(), parts, rows, codes, scales, zeros, levels, height,
-        format, width, group, _run(group, width, block_in), block_out, block_in, block_rows, share, num_stages=3,
+        format, width, group, _run(group, width, block_in), block_out, block_in, block_rows, share,
+        num_stages=3, launch_pdl=card.launches_early,
     )  # fmt: skip
-    _add[rows, triton.cdiv(height, 512)](parts, out, height, splits, 512)
+    _add[rows, triton.cdiv(height, 512)](parts, out, height, splits, 512, launch_pdl=card.launches_early)
     return out
 
 
@@ -161,19 +170,22 @@ def _(x: Tensor, codes: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape[0], codes.shape[0])
 
 
-class Quantized(reference.Packed):
-    """The reference's layout, with the codes as plain bytes."""
+class Packed(reference.Packed):
+    """The reference's layout, with quantized codes as plain bytes."""
 
     levels: Tensor
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
         super().__init__(matrix, dtype)
-        self.codes = self.codes.view(torch.uint8)
+        if self.scales is not None:
+            self.codes = self.codes.view(torch.uint8)
         self.register_buffer("levels", torch.tensor(NF4_VALUES, dtype=torch.float32))
         for name, buffer in list(self.named_buffers()):
             setattr(self, name, buffer.contiguous())
 
     def dense(self) -> Tensor:
+        if self.scales is None:
+            return self.codes
         return decode(self.codes, self.scales, self.zeros, self.levels, self.format, self.group, self.width, self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -181,10 +193,8 @@ class Quantized(reference.Packed):
 
 
 def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    if matrix.format == "none":
-        return reference.pack(matrix, dtype, device)
-    packed = Quantized(matrix, dtype).to(device)
+    packed = Packed(matrix, dtype).to(device)
     if device.type == "cuda":  # compile for each range of rows now: an expert may see none of them in a warm-up
-        for rows in (1, FUSED_ROWS, FUSED_ROWS + 1):
+        for rows in (1, 2, FUSED_ROWS, FUSED_ROWS + 1):
             packed(torch.zeros(rows, packed.width, dtype=dtype, device=device))
     return packed

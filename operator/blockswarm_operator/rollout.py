@@ -116,6 +116,12 @@ class Rollout:
         wanted = 0 if nearly_there else self.fallback.wanted(pool, self.servers, self.waiting)
         return wanted - sum(map(self.fallback.keeps, pool.servers))
 
+    def _awaited(self, pool: Pool) -> set[str]:
+        """Pods of the earlier weights that do not work yet, and would be asked for again if they went."""
+        if self.fallback is None or self._lacking(pool) < 0:
+            return set()
+        return {server.uid for server in pool.servers if self.fallback.keeps(server) and not server.usable}
+
     def _stand_ins(self, pool: Pool) -> int:
         """Those that this round asks for, and can expect to get."""
         refused = self.observation.trouble is not None and self.observation.trouble.reason == Reason.POD_REFUSED
@@ -136,7 +142,7 @@ class Rollout:
         """Pods that can go at once, since no route depends on them."""
         healthy = all(server.usable or self._unschedulable(server) for server in pool.fresh)
         extra = len(pool.fresh) - pool.replicas
-        fallback = self.fallback if self._lacking(pool) >= 0 else None
+        awaited = self._awaited(pool)
         for server in reversed(pool.servers):
             version, fault = self.versions[server.version], server.fault
             idle = not server.span.size or (fault and not server.serving.size and not server.pod.ready)
@@ -144,7 +150,7 @@ class Rollout:
                 yield server.uid, server.pod.trouble.message if server.pod.trouble else "it has exited"
             elif idle and fault and server.faulty_for(self.now) >= self._patience(server, fault.reason):
                 yield server.uid, fault.message
-            elif fallback and fallback.keeps(server):
+            elif server.uid in awaited:
                 continue
             elif pool.outdated(server):
                 superseded = self._superseded(server) and not version.fits_without(set())
@@ -166,15 +172,16 @@ class Rollout:
         interrupt = stuck and self.may_interrupt
         spare = pool.surplus + cramped - sum(s.usable and s.uid in result.deleted for s in pool.servers)
         extra = sum(server.uid not in result.deleted for server in pool.fresh) - pool.replicas
-        needed = []
-        for server in pool.in_order_of_leaving():
+        needed, awaited = [], self._awaited(pool)
+        for server in (each for each in pool.in_order_of_leaving() if each.uid not in awaited):
             fresh, version = not pool.outdated(server), self.versions[server.version]
             if server.uid in result.deleted or spare < server.usable or (fresh and extra <= 0):
                 continue
             if server.pod.cordoned and cramped and spare == 1:  # its GPU would be of no use to the new pod
                 continue
             dispensable = interrupt or self._superseded(server)
-            if not (dispensable or version.fits_without(result.leaving | {server.uid})):
+            spared = self._can_spare(server, result.leaving)
+            if not (dispensable or spared):
                 needed.append(server)
                 continue
             spare, extra = spare - server.usable, extra - fresh
@@ -183,12 +190,19 @@ class Rollout:
             if server.leaving and version.settled and self.current.settled:
                 if dispensable or self._covered(server, result):
                     result.deleted[server.uid] = self._cause(pool, server)
-                    result.ends_fallback |= version is not self.current and not version.fits_without(result.leaving)
+                    result.ends_fallback |= version is not self.current and not spared
                 else:
                     result.held.append(server)
         busy = self.starting or not self.current.settled or any(s.uid in result.leaving for s in pool.servers)
         if spare > 0 and stuck and not busy:
             result.held.extend(needed)
+
+    def _can_spare(self, server: Server, leaving: set[str]) -> bool:
+        """The earlier weights do not count on a cordoned pod, since it would get a stand-in."""
+        version, going = self.versions[server.version], leaving | {server.uid}
+        if self.fallback and self.fallback.keeps(server):
+            going |= {each.uid for each in version.servers if each.pod.cordoned}
+        return version.fits_without(going)
 
     def _vacate_cordoned(self, result: Departures) -> None:
         """A pod that gets no replacement stays, but the others take over its blocks, so that it can be evicted."""

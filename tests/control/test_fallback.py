@@ -4,7 +4,7 @@ import pytest
 
 from blockswarm_operator.control import Problem
 from blockswarm_operator.steps import CreatePod
-from tests.control.cluster import Cluster
+from tests.control.cluster import Cluster, Gpu
 from tests.control.test_rollouts import drained, halves
 
 MISSPELT = {"model": {"name": "org/typo"}}
@@ -50,6 +50,18 @@ def test_all_are_replaced_by_an_operator_that_never_saw_them(edit):
 def test_a_drain_need_not_wait_for_the_new_weights(edit):
     cluster = stall(halves(), edit)
     assert drained(cluster, cluster["server-0"].gpu)
+
+
+def test_a_stand_in_for_a_cordoned_pod_waits_in_peace_for_a_gpu():
+    cluster = halves(gpus=2)
+    cluster.gpus[0].cordoned = True
+    assert stall(cluster, MISSPELT).whole and len(stand_ins(cluster)) == 1
+
+
+def test_a_stand_in_that_is_too_small_for_a_cordoned_pods_blocks_is_not_made_over_and_over():
+    cluster = Cluster([Gpu(), Gpu(blocks=10)], rollout={"maxSurge": 0}).settle()
+    cluster.gpus[0].cordoned = True
+    assert stall(cluster, MISSPELT).whole
 
 
 def test_one_is_replaced_in_a_pool_that_the_spec_no_longer_has():

@@ -192,6 +192,8 @@ class Worker:
             self._fail([placed.call for placed in batch.steps], error)
             return
         seconds = time.monotonic() - started
+        if not self._trainer.passes:
+            self._turns.give_back(has_more=False)  # the next server is about to ask
         self._on_done(outcomes)
         self.scheduler.publish(batch)
         for call, outcome in outcomes:

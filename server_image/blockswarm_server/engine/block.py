@@ -14,6 +14,7 @@ from blockswarm_server.engine.attention import Attend, BloomAttention
 from blockswarm_server.engine.linear import Adapt, Experts, Part, Products, Projection
 from blockswarm_server.engine.weights import BlockWeights
 from blockswarm_server.kernels import Kernels
+from blockswarm_server.kernels.huge_pages import empty_on_huge_pages
 from blockswarm_server.kernels.matrix import Matrix
 
 # Linears that read the same input as another, in every family that has these names.
@@ -59,7 +60,8 @@ class Block(nn.Module):
         return repr((self.window, scales, shapes, [projection.names for projection in self.projections]))
 
     def allocate(self, pages: int) -> None:
-        self.cache = self.cache.new_empty(pages, *self.cache.shape[1:])
+        shape = (pages, *self.cache.shape[1:])
+        self.cache = empty_on_huge_pages(shape, self.cache.dtype) if self.cache.is_cpu else self.cache.new_empty(shape)
 
     def arguments(self, hidden: Tensor, positions: Tensor, table: Tensor, slots: Tensor | None) -> list[Tensor]:
         """The block's own tensors, then the arguments of `forward`."""

@@ -4,6 +4,7 @@ A small model's matrices are smaller than a huge page, so they share slabs. A sl
 """
 
 import contextlib
+import math
 import mmap
 import threading
 
@@ -28,6 +29,12 @@ def on_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
             memory = _rest if size <= len(_rest) else _slab(SLAB)
             _rest = memory[size + -size % ALIGNMENT :]
     return torch.frombuffer(memory[:size], dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """With a mapping of its own, which takes memory only as it is touched."""
+    count = math.prod(shape)
+    return torch.frombuffer(_slab(count * dtype.itemsize), dtype=dtype, count=count).view(shape)
 
 
 def _slab(size: int) -> memoryview:

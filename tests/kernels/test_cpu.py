@@ -62,6 +62,21 @@ def test_every_8_bit_code_is_decoded_exactly(name):
     assert torch.equal(out.T, matrix.dense(torch.bfloat16))
 
 
+@pytest.mark.parametrize("wild", [0, 200, 9000], ids=["no strays", "some", "too many to shorten"])
+def test_every_bfloat16_weight_is_kept_exactly(wild):
+    torch.manual_seed(wild)
+    weight = (torch.rand(300, 203) + 1).bfloat16() if not wild else torch.randn(300, 203).bfloat16()
+    sizes = 2.0 ** torch.randint(-120, 120, (wild,))  # a dot product flushes subnormals
+    weight.view(-1)[torch.randperm(weight.numel())[:wild]] *= sizes.bfloat16()
+    weight[weight.abs() < 2.0**-125] = 0
+    packed = cpu.pack(Matrix("none", weight), torch.bfloat16, CPU)
+    assert packed.layout.bits == (12 if wild < 9000 and packed.layout.multiplier.depth == 2 else 16)
+    identity = torch.eye(203, dtype=torch.bfloat16)
+    for rows in (1, 7, 203):
+        assert torch.equal(torch.cat([packed(some) for some in identity.split(rows)]).T, weight)
+    assert torch.equal(packed.backward(torch.eye(300, dtype=torch.bfloat16)), weight)
+
+
 def test_a_row_of_nan_leaves_the_others_alone():
     packed, x = cpu.pack(Matrix("none", torch.randn(40, 75)), torch.float32, CPU), torch.randn(9, 75)
     clean = packed(x)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,10 @@ from blockswarm_operator.control import NO_BLOCKS
 from blockswarm_server.engine.adapters import Adapter, banks
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.block import Block
+from blockswarm_server.kernels import reference
+
+if TYPE_CHECKING:
+    from blockswarm_server.kernels.cpu.crew import Crew
 
 
 @dataclass
@@ -27,6 +32,7 @@ class Holdings:
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by digest: served ones, and those that sessions use
     slots: dict[str, int] = field(default_factory=dict)  # those that are in the blocks' banks
     span: Span = NO_BLOCKS
+    crew: "Crew | None" = None  # if every block runs on the tuned CPU kernels
     watchers: list[Callable[[bool], None]] = field(default_factory=list)  # told if only the banks were replaced
 
     def add(self, block: Block) -> None:
@@ -71,5 +77,10 @@ class Holdings:
 
     def _changed(self, banks_only: bool = False) -> None:
         self.span = Span(min(self.blocks), max(self.blocks) + 1) if self.blocks else NO_BLOCKS
+        self.crew = None
+        if self.device.type == "cpu" and self.blocks and all(b.kernels is not reference for b in self.blocks.values()):
+            from blockswarm_server.kernels.cpu.crew import crew
+
+            self.crew = crew()
         for watcher in self.watchers:
             watcher(banks_only)

@@ -37,6 +37,20 @@ class Runner:
         self.replays = Replays(holdings) if holdings.device.type == "cuda" else None
 
     def run(self, batch: Batch) -> list[Outcome]:
+        if not (crew := self._holdings.crew):
+            return self._run(batch)
+        crew.gather(batch.rows)
+        try:
+            return self._run(batch)
+        finally:
+            crew.dismiss()
+
+    def run_blocks(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
+        if self.replays:
+            return self.replays.run(span, hidden, lines, layout)
+        return self._holdings.run(span, hidden, *layout)
+
+    def _run(self, batch: Batch) -> list[Outcome]:
         if batch.copies:
             sources, targets = torch.tensor(batch.copies, device=self._holdings.device).unbind(1)
             for block in self._holdings.blocks.values():
@@ -57,11 +71,6 @@ class Runner:
         if self.replays and not any(placed.step.output for placed in batch.steps):
             torch.cuda.current_stream().synchronize()  # so that this batch too is timed, and blamed, as itself
         return outcomes
-
-    def run_blocks(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
-        if self.replays:
-            return self.replays.run(span, hidden, lines, layout)
-        return self._holdings.run(span, hidden, *layout)
 
     def _enter(self, steps: list[Placed]) -> _Group:
         holdings = self._holdings
@@ -127,4 +136,6 @@ class Runner:
     ) -> dict[int, Result | Failure]:
         assert self._holdings.head
         logits = self._holdings.head(self._norm(hidden if len(rows) == len(hidden) else hidden[rows]))
+        if self._holdings.crew and len(rows) > 1:  # sampling is torch's work, which it shares out by rows
+            self._holdings.crew.dismiss()
         return dict(zip(wishes, answer(logits, list(wishes.values())), strict=True))

@@ -174,6 +174,12 @@ def string(text: str) -> Value:
     return Value("ptr", 1, name)
 
 
+def external(name: str) -> Value:
+    """The address of memory that the module is linked against."""
+    _program.get().parts[name] = f"@{name} = external global i8"
+    return Value("ptr", 1, f"@{name}")
+
+
 def call(function: str, *arguments: Operand, returns: str = "i32", lanes: int = 1) -> Value:
     """Calls an LLVM intrinsic or a C function."""
     values, result = [as_value(argument) for argument in arguments], Value(returns, lanes, "")
@@ -260,7 +266,7 @@ def cases(value: Value, most: int) -> Iterator[int]:
 
 
 def parallel(count: Value, grain: Value | int = 1) -> Iterator[Value]:
-    """A loop that torch's threads share, unless `count` is at most `grain`.
+    """A loop that threads share, unless `count` is at most `grain`.
 
     The body becomes a function, and the values that it uses from outside reach it through an array.
     """
@@ -275,7 +281,7 @@ def parallel(count: Value, grain: Value | int = 1) -> Iterator[Value]:
     array = stack_slot(f"[{len(captured)} x i64]")
     for index, value in enumerate(captured):
         statement(f"store {program.types[value]} {value}, {emit('ptr', 1, f'getelementptr i64, {array}, i64 {index}')}")
-    call("torch_parallel_for", 0, count, grain, Value("ptr", 1, name), array)
+    call("crew_for", count, grain, Value("ptr", 1, name), array, returns="void")
 
 
 def _label() -> str:

@@ -16,17 +16,19 @@ from blockswarm_server.kernels.cpu import ir, op
 from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
 from blockswarm_server.kernels.cpu.panels import UNIT, Layout, transpose_kernel
+from blockswarm_server.kernels.cpu.twelve import Twelve
 from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero_tile
 from blockswarm_server.kernels.huge_pages import on_huge_pages
 from blockswarm_server.kernels.matrix import Matrix
 
 BLOCK_ROWS = 96  # rows that stay in the cache while the panels stream past
-LOOKAHEAD = 8192  # bytes that a lone tile prefetches ahead of itself
+LOOKAHEAD = 4096  # bytes that a lone tile prefetches ahead of itself
 CHAINS = 8  # independent sums that it takes to hide a multiply-add's latency
 
 
 class Packed(nn.Module):
     panels: Tensor
+    strays: Tensor
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
@@ -35,19 +37,23 @@ class Packed(nn.Module):
         self.group = matrix.group if 0 < matrix.group < self.width else self.width + -self.width % UNIT
         if self.group % UNIT:
             raise ValueError(f"a group of {self.group} weights is not a multiple of {UNIT}")
-        panels = self.layout.pack(matrix, self.group).to(device)
-        self.register_buffer("panels", on_huge_pages(panels) if panels.is_cpu else panels)
+        panels, strays = self.layout.pack(matrix, self.group), torch.zeros(0, 2, dtype=torch.int32)
+        twelve = Twelve(self.layout.multiplier, "none", False)
+        if matrix.format == "none" and twelve.multiplier.depth == 2 and (shorter := twelve.shorten(panels)):
+            self.layout, (panels, strays) = twelve, shorter
+        self.register_buffer("panels", on_huge_pages(panels))
+        self.register_buffer("strays", strays)
 
     def backward(self, gradient: Tensor) -> Tensor:
         """The product with the transposed matrix, which exists only during the call."""
-        panels = _ops(self.layout).transpose(self.panels, self.width, self.group).flatten(1).view(torch.uint8)
-        plain = _ops(Layout(self.layout.multiplier, "none", False))
-        return plain.linear(op.unit_stride(gradient), panels, self.width, self.out + -self.out % UNIT)
+        panels = _ops(self.layout).transpose(self.panels, self.strays, self.width, self.group)
+        panels, plain = panels.flatten(1).view(torch.uint8), _ops(Layout(self.layout.multiplier, "none", False))
+        return plain.linear(op.unit_stride(gradient), panels, self.strays, self.width, self.out + -self.out % UNIT)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.dtype != self.layout.multiplier.dtype or x.shape[1:] != (self.width,):
             raise ValueError(f"expected {self.layout.multiplier.dtype} [rows, {self.width}], not {x.dtype} {x.shape}")
-        return _ops(self.layout).linear(op.unit_stride(x), self.panels, self.out, self.group)
+        return _ops(self.layout).linear(op.unit_stride(x), self.panels, self.strays, self.out, self.group)
 
 
 class Ops(NamedTuple):
@@ -58,22 +64,24 @@ class Ops(NamedTuple):
 @op.once
 def _ops(layout: Layout) -> Ops:
     dtype = layout.multiplier.dtype
-    variant = f"{op.name_of(dtype)}_{layout.format}{'_asymmetric' * layout.asymmetric}"
+    variant = f"{op.name_of(dtype)}_{layout.format}_{layout.bits}{'_asymmetric' * layout.asymmetric}"
     linear = op.define(
         f"linear_{variant}",
-        "(Tensor x, Tensor panels, int out, int group) -> Tensor",
+        "(Tensor x, Tensor panels, Tensor strays, int out, int group) -> Tensor",
         partial(kernel, layout),
-        lambda x, panels, out, group: x.new_empty(x.shape[0], out),
+        lambda x, panels, strays, out, group: x.new_empty(x.shape[0], out),
     )
     transpose = op.define(
-        f"transpose_{variant}", "(Tensor panels, int width, int group) -> Tensor", partial(transpose_kernel, layout)
+        f"transpose_{variant}",
+        "(Tensor panels, Tensor strays, int width, int group) -> Tensor",
+        partial(transpose_kernel, layout),
     )
     return Ops(linear, transpose)
 
 
 def kernel(layout: Layout, frame: op.Frame) -> None:
     multiplier, tile_rows = layout.multiplier, layout.multiplier.tile[0]
-    x, weight = frame.tensor(multiplier.dtype, 2), frame.tensor(torch.uint8, 2)
+    x, weight, strays = (frame.tensor(dtype, 2) for dtype in (multiplier.dtype, torch.uint8, torch.int32))
     outputs, group_units = frame.integer(), frame.integer() // UNIT
     (rows, width), (panels, panel_bytes) = x.shape, weight.shape
     units, blocks = ceil_div(width, UNIT), ceil_div(rows, BLOCK_ROWS)
@@ -101,7 +109,7 @@ def kernel(layout: Layout, frame: op.Frame) -> None:
                     ahead = right + select(tiles > 1, panel_bytes + panel_bytes * tile // tiles, LOOKAHEAD)
                     left = copies.at(thread, first)
                     for height in ir.cases(end - first, tile_rows):
-                        _multiply(layout, height, left, right, units, group_units, ahead, tiles, totals)
+                        _multiply(layout, height, left, right, strays.data, units, group_units, ahead, tiles, totals)
                     for row in loop(first, end):
                         source = totals + (row - first) * layout.columns
                         _store_row(layout, source, out.at(top + row) + column, outputs - column)
@@ -126,6 +134,7 @@ def _multiply(
     height: int,
     left: Pointer,
     panel: Pointer,
+    strays: Pointer,
     units: Value,
     group_units: Value,
     ahead: Pointer,
@@ -135,7 +144,7 @@ def _multiply(
     """`height` rows times a panel, into `totals`. Prefetches from `ahead`, at a `tiles`th of the pace of its reads."""
     multiplier, vectors = layout.multiplier, range(layout.multiplier.tile[1])
     chains = max(1, min(4, CHAINS // (height * 2)))
-    read, prefetcher = Variable(0), Prefetcher(ahead)
+    read, prefetcher = Variable(0), Prefetcher(ahead, multiplier.cpu.streams_past_caches)
     pace = {size: ceil_div(ir.as_value(size), tiles) for size in (layout.header_bytes, layout.unit_bytes)}
 
     def take(size: int) -> Pointer:
@@ -146,13 +155,15 @@ def _multiply(
 
     for first in loop(0, units, group_units):
         header = take(layout.header_bytes)
-        zeros = [layout.zeros(header, vector) for vector in vectors]
+        legends = [layout.legend(header, vector) for vector in vectors]
         sums = [zero_tile(height, len(vectors)) for _ in range(chains)]
         for unit in loop(first, minimum(first + group_units, units)):
             codes, inputs = take(layout.unit_bytes), left + unit * (height * UNIT)
             for step, index in enumerate(range(0, UNIT, multiplier.depth)):
-                right = [layout.operand(codes, vector, index, zeros[vector]) for vector in vectors]
+                right = [layout.operand(codes, vector, index, legends[vector]) for vector in vectors]
                 multiplier.accumulate(sums[step % chains], inputs + index, UNIT, right)
+        for stray, right in layout.strays(panel, strays):
+            multiplier.accumulate(sums[0], left + (stray // UNIT * (height * UNIT) + stray % UNIT), UNIT, right)
         for vector in vectors:
             scales = layout.scales(header, vector)
             for row in range(height):

@@ -4,14 +4,17 @@ A cached object is named by a hash of its IR, the CPU and LLVM's version, so a s
 an atomic rename and carries a checksum, so processes may fill the cache at once and a damaged file is rebuilt.
 """
 
+import ctypes
 import logging
 import os
+import re
 import tempfile
 from dataclasses import dataclass
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
+import torch
 from llvmlite import binding as llvm
 
 log = logging.getLogger(__name__)
@@ -25,6 +28,11 @@ class Cpu:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
+
+    @property
+    def streams_past_caches(self) -> bool:
+        """Whether weights can be read at full speed without evicting all else. Intel's way to ask skips L2 as well."""
+        return self.name.startswith("znver")
 
     def target(self) -> llvm.TargetMachine:
         return llvm.Target.from_triple(self.triple).create_target_machine(self.name, self.features, opt=2, jit=True)
@@ -41,6 +49,11 @@ def host() -> Cpu:
     return cpu
 
 
+@cache
+def libtorch() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
+
+
 def build(source: str, cpu: Cpu) -> bytes:
     """An object file. The kernels are vectorized and unrolled as written, so LLVM is asked for neither."""
     target, module = cpu.target(), llvm.parse_assembly(source)
@@ -54,9 +67,11 @@ def build(source: str, cpu: Cpu) -> bytes:
 
 
 def load(source: str, symbols: dict[str, int]) -> llvm.ExecutionEngine:
-    """Links the module against `symbols`. Its code lives as long as the engine."""
+    """Links the module against `symbols`, torch and its OpenMP. Its code lives as long as the engine."""
     code = _cached(source, host())
-    for name, address in symbols.items():
+    imports = re.findall(r"^declare \S+ @(\w*torch\w+|omp_\w+)", source, re.MULTILINE)
+    found = {name: ctypes.c_void_p.from_buffer(libtorch()[name]).value or 0 for name in imports}
+    for name, address in (found | symbols).items():
         llvm.add_symbol(name, address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().target())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))

@@ -1,11 +1,11 @@
 """Registers a kernel as a torch op through libtorch's stable C interface.
 
-The dispatcher calls the machine code directly, so a call runs no Python and holds no GIL, and its threads are torch's.
+The dispatcher calls the machine code directly, so a call runs no Python and holds no GIL, and its threads are torch's
+or the crew's.
 """
 
 import ctypes
 import math
-import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from blockswarm_server.kernels.cpu import ir, machine
+from blockswarm_server.kernels.cpu.crew import crew
 from blockswarm_server.kernels.cpu.ir import Value, when
 from blockswarm_server.kernels.cpu.vectors import Pointer
 
@@ -77,7 +78,7 @@ class Frame:
         return _view(self._empty(dtype, shape), dtype, len(shape))
 
     def threads(self) -> Value:
-        return _output("torch_get_num_threads", kind="i32").to("i64")
+        return _output("crew_threads", kind="i32").to("i64")
 
     def refuse(self, condition: Value, message: str) -> None:
         """Raises a RuntimeError in the caller. Not for use in a parallel loop."""
@@ -122,9 +123,7 @@ def source_of(kernel: Callable[[Frame], None]) -> str:
 
 def define(name: str, schema: str, kernel: Callable[[Frame], None], fake: Op | None = None) -> Op:
     """Compiles the kernel, or finds it in the cache. The op takes what `kernel` takes from its frame."""
-    libtorch, source = ctypes.CDLL(torch._C.__file__), source_of(kernel)
-    imports = re.findall(r"^declare \S+ @(\w*torch\w+)", source, re.MULTILINE)
-    engine = machine.load(source, {f: ctypes.c_void_p.from_buffer(libtorch[f]).value or 0 for f in imports})
+    libtorch, engine = machine.libtorch(), machine.load(source_of(kernel), crew().symbols)
     _engines.append(engine)
     torch.library.define(f"{NAMESPACE}::{name}", schema)
     if fake:  # only tracing needs one
@@ -161,5 +160,5 @@ def _view(handle: Value, dtype: torch.dtype, dimensions: int) -> View:
 def _output(function: str, *arguments: Value, kind: str = "ptr") -> Value:
     """What a C function writes through its last parameter."""
     slot = ir.stack_slot(kind)
-    ir.call(function, *arguments, slot)
+    ir.call(function, *arguments, slot, returns="void")
     return ir.emit(kind, 1, f"load {kind}, {slot}")

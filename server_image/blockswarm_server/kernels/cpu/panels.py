@@ -5,6 +5,7 @@ For each group of inputs it holds the outputs' float32 scales and int16 zero poi
 input by input, with as many neighbouring inputs side by side as one lane decodes.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -79,10 +80,11 @@ class Layout:
         scales = (header.view(torch.float32) + vector * LANES).load()
         return scales * 256.0 if self.format == "fp8" else scales
 
-    def zeros(self, header: Pointer, vector: int) -> Value | None:
+    def legend(self, header: Pointer, vector: int) -> Value | None:
+        """What a group's codes are read with: their zero points."""
         return ((header + 4 * self.columns).view(torch.int16) + vector * LANES).floats() if self.asymmetric else None
 
-    def floats(self, unit: Pointer, vector: int, index: int, zeros: Value | None) -> Value:
+    def floats(self, unit: Pointer, vector: int, index: int, legend: Value | None) -> Value:
         """The unscaled weights of one input of a unit, for one vector of outputs."""
         multiplier, words = self.multiplier, self._words(unit, vector, index)
         if self.format == "none" and multiplier.depth == 2:
@@ -98,16 +100,20 @@ class Layout:
             values = (words.load() << 28 - shift >> 28).to("float")
         else:
             values = multiplier.look_up(TABLES[self.format], words.load() >> shift)
-        return values if zeros is None else values - zeros
+        return values if legend is None else values - legend
 
-    def operand(self, unit: Pointer, vector: int, index: int, zeros: Value | None) -> Value:
+    def operand(self, unit: Pointer, vector: int, index: int, legend: Value | None) -> Value:
         """The same as the multiplier takes them, from `index` on. Only NF4's values can be rounded by this."""
         multiplier, words = self.multiplier, self._words(unit, vector, index)
         if self.format == "none":
             return multiplier.operand(words.view(multiplier.dtype))
-        if self.bits == 4 and multiplier.depth == 2 and zeros is None:
+        if self.bits == 4 and multiplier.depth == 2 and legend is None:
             return multiplier.look_up_pairs(TABLES[self.format], (words.load() >> 2 * index).view("i16"))
-        return multiplier.join([self.floats(unit, vector, index + at, zeros) for at in range(multiplier.depth)])
+        return multiplier.join([self.floats(unit, vector, index + at, legend) for at in range(multiplier.depth)])
+
+    def strays(self, panel: Pointer, strays: Pointer) -> Iterator[tuple[Value, list[Value]]]:
+        """Loops over the weights that a panel leaves out: an input, and operands from it on that hold one weight."""
+        yield from ()
 
     def _words(self, unit: Pointer, vector: int, index: int) -> Pointer:
         inputs_in_word = 8 * self._word.itemsize // self.bits
@@ -116,7 +122,8 @@ class Layout:
 
 def transpose_kernel(layout: Layout, frame: Frame) -> None:
     """Writes the panels of the transposed matrix, decoded, as the format "none" has them."""
-    weight, width, group_units = frame.tensor(torch.uint8, 2), frame.integer(), frame.integer() // UNIT
+    weight, strays = frame.tensor(torch.uint8, 2), frame.tensor(torch.int32, 2).data
+    width, group_units = frame.integer(), frame.integer() // UNIT
     multiplier, columns = layout.multiplier, layout.columns
     word, depth = Layout(multiplier, "none", False)._word, multiplier.depth
     out = frame.result(word, ceil_div(width, columns), weight.shape[0] * (columns // depth), columns)
@@ -125,14 +132,20 @@ def transpose_kernel(layout: Layout, frame: Frame) -> None:
             header = weight.at(panel) + unit // group_units * (layout.header_bytes + group_units * layout.unit_bytes)
             codes = header + layout.header_bytes + unit % group_units * layout.unit_bytes
             for vector in range(columns // LANES):
-                zeros, scales = layout.zeros(header, vector), layout.scales(header, vector)
-                inputs = [layout.floats(codes, vector, index, zeros) for index in range(UNIT)]
+                legend, scales = layout.legend(header, vector), layout.scales(header, vector)
+                inputs = [layout.floats(codes, vector, index, legend) for index in range(UNIT)]
                 inputs = [multiplier.narrow(x if scales is None else x * scales, multiplier.dtype) for x in inputs]
                 corner = out.at(
                     unit * UNIT // columns, (panel * columns + vector * LANES) // depth, unit * UNIT % columns
                 )
                 for row, words in enumerate(_transposed([x.view(corner.kind) for x in inputs])):
                     (corner + row * columns).store(words)
+        for first, operands in layout.strays(weight.at(panel), strays):
+            for vector, operand in enumerate(operands):
+                corner = out.at(first // columns, (panel * columns + vector * LANES) // depth, first % columns)
+                inputs = [(operand >> 16 * index).to("i16").view("i32") for index in range(depth)]
+                for row, words in enumerate(_transposed(inputs)):
+                    (corner + row * columns).store((corner + row * columns).load(depth) | words)
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:

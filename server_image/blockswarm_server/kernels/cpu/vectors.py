@@ -74,9 +74,9 @@ class Pointer:
     def floats(self, lanes: int = LANES, count: Value | int | None = None) -> Value:
         return widen(self.load(lanes, count), self.dtype)
 
-    def prefetch(self, size: int = CACHE_LINE) -> None:
-        """Asks for `size` bytes. Any address is harmless."""
-        read, locality, data = (ir.as_value(flag, "i32") for flag in (0, 2, 1))
+    def prefetch(self, size: int = CACHE_LINE, once: bool = False) -> None:
+        """Asks for `size` bytes. Any address is harmless. What is read `once` is kept out of the last cache."""
+        read, locality, data = (ir.as_value(flag, "i32") for flag in (0, 0 if once else 2, 1))
         for offset in range(0, size, CACHE_LINE):
             ir.call("llvm.prefetch.p0", (self.view(torch.uint8) + offset).address, read, locality, data, returns="void")
 
@@ -84,15 +84,30 @@ class Pointer:
         """Atomically adds one to an int64, and returns what it held."""
         return ir.emit("i64", 1, f"atomicrmw add {self.address}, i64 1 acq_rel")
 
+    def acquire(self) -> Value:
+        """Reads an int64, and sees all that its writer did before `release`."""
+        return ir.emit("i64", 1, f"load atomic i64, {self.address} acquire, align 8")
+
+    def release(self, value: Value | int) -> None:
+        ir.statement(f"store atomic {ir.as_value(value)}, {self.address} release, align 8")
+
+    def exchange(self, old: int, new: int) -> Value:
+        """Atomically replaces an int64 if it is `old`, and says whether it was."""
+        pair = ir.emit("{i64, i1}", 1, f"cmpxchg {self.address}, i64 {old}, i64 {new} acq_rel acquire")
+        return ir.emit("i1", 1, f"extractvalue {pair}, 1")
+
+    def pointer(self) -> Value:
+        return ir.emit("ptr", 1, f"load ptr, {self.address}")
+
 
 class Prefetcher:
     """Walks through memory from `start`, a little at each step of a loop."""
 
-    def __init__(self, start: Pointer) -> None:
-        self._start, self._offset = start.view(torch.uint8), Variable(0)
+    def __init__(self, start: Pointer, once: bool = False) -> None:
+        self._start, self._offset, self._once = start.view(torch.uint8), Variable(0), once
 
     def fetch(self, size: int, advance: Value | None = None) -> None:
-        (self._start + self._offset).prefetch(size)
+        (self._start + self._offset).prefetch(size, self._once)
         self._offset.set(self._offset + (size if advance is None else advance))
 
 
@@ -179,6 +194,10 @@ class Multiplier:
             is_set = indices << 31 - bit < 0
             entries = [select(is_set, odd, even) for even, odd in zip(entries[::2], entries[1::2], strict=True)]
         return entries[0]
+
+    def look_up_bytes(self, table: Value, indices: Value) -> Value:
+        """64 bytes, each from its own quarter of the table."""
+        return ir.call("llvm.x86.avx512.pshuf.b.512", table, indices, returns="i8", lanes=CACHE_LINE)
 
     def look_up_pairs(self, table: Sequence[float], indices: Value) -> Value:
         """An operand of depth 2 from a table of 16, by the low four bits of each int16."""

@@ -141,8 +141,12 @@ def test_the_token_and_the_key_rotate_in_running_pods(stage, settle):
     now = stage.pods("tiny") | stage.pods("tiny", "gateway")
     assert uids(now) == uids(members)
     assert not any(pod["status"]["containerStatuses"][0]["restartCount"] for pod in now.values())
-    with stage.port_forward("service/tiny", 8000) as url, Swarm(url, token=old["token"]) as swarm:
-        pytest.raises(SwarmError, swarm.status).match("refused the token")
+    with (
+        stage.port_forward("service/tiny", 8000) as url,
+        Swarm(url, token=old["token"]) as swarm,
+        pytest.raises(SwarmError, match="refused the token"),
+    ):
+        swarm.status()
     # In the next story, pods that have only ever had the new key join these.
 
 

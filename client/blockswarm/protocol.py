@@ -114,6 +114,7 @@ class Sample(Message, frozen=True):
     history: Array | None = None  # for penalties: every token of the sequence, this step's included
     prompt_length: Count = 0  # where the output starts in `history`
     logprobs: bool = True  # False saves a pass over the vocabulary
+    ahead: Count = 0  # promises this many more such steps, each of the token before. Gateways only
 
 
 Output = Hidden | Logits | Score | Sample

@@ -1,8 +1,10 @@
 """Work on its way through a route, as gateways and servers exchange it."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from blockswarm.protocol import Failure, Message, Result, Span, Work
+from blockswarm.arrays import Array
+from blockswarm.protocol import Failure, Message, Result, Sample, Span, Step, Work
 
 
 class Hop(Struct, frozen=True, array_like=True, gc=False):
@@ -19,6 +21,16 @@ class Call(Message, frozen=True):
     adapter: str | None  # a digest
     hops: tuple[Hop, ...]  # the first is the receiver's own
     work: Work
+    route: tuple[Hop, ...] = ()  # all the hops, if the servers are to take the steps that `work` promises
+
+    def following(self, result: Result) -> "Call | None":
+        """The next promised step, from the first hop on. It is answered under the same id."""
+        step = self.work
+        if not (self.route and result.tokens and type(step) is Step and type(step.output) is Sample):
+            return None
+        ahead, inputs = step.output.ahead - 1, Array.of_tokens(result.tokens)
+        work = Step(step.sequence, step.position + step.inputs.rows, inputs, replace(step.output, ahead=ahead))
+        return replace(self, hops=self.route, work=work, route=self.route if ahead else ())
 
 
 class Reply(Message, frozen=True):

@@ -12,7 +12,7 @@ TEXT = "\n".join(topics.values())[:60_000].strip()
 
 
 def settings(model, dataset, **fields):
-    small = {"samples": 16, "sequence_length": 48, "device": DEVICE, "tuned": False}
+    small = {"samples": 16, "sequence_length": 48, "dtype": "float32", "device": DEVICE, "tuned": False}
     return CalibrationSettings(model=str(model), dataset=str(dataset), **small | fields)
 
 
@@ -27,5 +27,5 @@ def content(folder):
 def spec(model, dataset, **fields):
     calibration = {"dataset": str(dataset), "samples": 16, "sequenceLength": 48} | fields
     quantization = {"type": "int4", "calibration": calibration}
-    servers = {"device": DEVICE}
-    return {"model": {"name": str(model)}, "quantization": quantization, "servers": servers, "engine": {"tuned": False}}
+    compute = {"dtype": "float32", "servers": {"device": DEVICE}, "engine": {"tuned": False}}
+    return {"model": {"name": str(model)}, "quantization": quantization, **compute}

@@ -10,11 +10,11 @@ from blockswarm_server.calibration import stage as stages
 from blockswarm_server.calibration.gptq import Scheme, gptq
 from blockswarm_server.calibration.samples import draw_samples
 from blockswarm_server.engine.architecture import Architecture
-from blockswarm_server.kernels import cpu, reference
+from blockswarm_server.kernels import reference, tuned_kernels
 from blockswarm_server.kernels.quantize import quantize
 from tests.calibration.runs import run, settings
 from tests.calibration.test_checkpoint import stock
-from tests.support.models import BLOCKS, tiny_checkpoint
+from tests.support.models import BLOCKS, DEVICE, tiny_checkpoint
 
 INT4 = Scheme("int4", 64, torch.float32)
 
@@ -59,7 +59,7 @@ def test_tuned_attention_takes_long_samples_and_is_dropped_if_it_is_wrong(tiny_l
 
     plain = before("plain", False)
     assert before("tuned", True) == pytest.approx(plain, rel=1e-4)
-    monkeypatch.setattr(cpu, "attend", lambda query, *_: query)
+    monkeypatch.setattr(tuned_kernels(torch.device(DEVICE)), "attend", lambda query, *_: query)
     assert before("wrong", True) == plain
 
 

@@ -191,7 +191,7 @@ async def test_a_client_cannot_speak_for_the_gateway(connection, work):
     route = await connection.open(RouteRequest(), PATIENCE)
     assert await refusal(route.run([work], PATIENCE)) == (
         "invalid",
-        "only a gateway may send Reuse, Install or page_keys",
+        "only a gateway may send Reuse, Install, page_keys or ahead",
     )
 
 

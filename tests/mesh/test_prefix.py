@@ -16,6 +16,8 @@ from blockswarm.protocol import (
     Result,
     Reuse,
     RouteRequest,
+    Sample,
+    Sampling,
     Span,
     Step,
 )
@@ -130,3 +132,36 @@ def test_a_failure_reaches_its_own_call_and_the_others_are_lost():
     server.submit(step(21, 1))
     assert [outcome.code for outcome in server.outcomes] == ["timeout", "lost", "lost"]
     assert not (server.calls or server.exchange.calls or server.exchange.routes)
+
+
+def decoding(position, ahead, rows=1):
+    return step(position, rows, output=Sample(Sampling(), ahead=ahead))
+
+
+def test_promised_steps_are_not_sent_and_get_their_replies_early_or_late():
+    server = Server()
+    server.submit(decoding(0, ahead=3, rows=14))
+    [call] = server.calls
+    for token in (5, 6):
+        server.exchange.deliver(Reply(call.id, Result(tokens=[token])))
+    for position, ahead in (14, 2), (15, 1):
+        server.submit(decoding(position, ahead))
+    assert len(server.outcomes) == 2
+    for token in (7, 8):
+        server.exchange.deliver(Reply(call.id, Result(tokens=[token])))
+    server.submit(decoding(16, 0))
+    assert [result.tokens for [result] in server.outcomes] == [[5], [6], [7], [8]]
+    assert server.calls == [call]
+
+    server.submit(decoding(17, 0))
+    assert server.calls[-1].work.page_keys == keys_of(range(PAGE_TOKENS))  # filled on the way
+    assert not server.exchange.leads
+
+
+def test_a_step_other_than_the_promised_one_is_replayed():
+    server = Server()
+    server.submit(decoding(0, ahead=3))
+    server.answer(Result(tokens=[5]))
+    server.submit(step(0, 2, sequence=1))
+    assert server.outcomes[-1].code == "lost"
+    assert not server.exchange.leads

@@ -54,6 +54,7 @@ def _sample(sample: Sample, length: int, model: ModelInfo) -> None:
         if not valid:
             raise SwarmError(f"{name} is out of range")
     _tokens(list(biases), model)
+    _length(length + sample.ahead, model)
     if sampling.penalizes:
         if not sample.history or not sample.history.is_tokens or sample.history.rows != length:
             raise SwarmError(f"penalties need the sequence's {length} tokens as history")

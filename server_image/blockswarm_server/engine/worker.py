@@ -197,6 +197,9 @@ class Worker:
         self._on_done(outcomes)
         self.scheduler.publish(batch)
         for call, outcome in outcomes:
+            if isinstance(outcome, Result) and len(call.route) == 1 and (following := call.following(outcome)):
+                self.scheduler.submit(following, started + seconds)  # a route of one server needs no link
+        for call, outcome in outcomes:
             if isinstance(outcome, Failure):
                 self.scheduler.end(call.session, outcome)
         if self.meter:

@@ -12,6 +12,7 @@ from blockswarm.errors import SwarmError
 from blockswarm.protocol import Backward, Failure, Forward, Result, Step, Work
 from blockswarm.relayed import Answer, Free, Leaving, Open, Opened, Ran, Run
 from blockswarm_server.gateway.fleet import MAX_ROUTES, Fleet
+from blockswarm_server.gateway.lead import promised
 from blockswarm_server.gateway.route import ServerRoute
 
 PATIENCE_SECONDS = 30.0
@@ -98,7 +99,7 @@ class _Client:
 
     def _run(self, message: Run) -> None:
         if not _is_allowed(message.works):
-            self.answer(message.id, Failure("only a gateway may send Reuse, Install or page_keys", "invalid"))
+            self.answer(message.id, Failure("only a gateway may send Reuse, Install, page_keys or ahead", "invalid"))
         elif route := self._routes.get(message.route):
             route.submit(message.works, _bounded(message.timeout), partial(self.answer, message.id))
         else:
@@ -115,7 +116,10 @@ class _Client:
 
 
 def _is_allowed(works: Sequence[Work]) -> bool:
-    return all(work.page_keys is None if type(work) is Step else type(work) in (Forward, Backward) for work in works)
+    return all(
+        work.page_keys is None and not promised(work) if type(work) is Step else type(work) in (Forward, Backward)
+        for work in works
+    )
 
 
 def _bounded(timeout: float) -> float:

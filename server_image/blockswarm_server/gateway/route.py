@@ -21,6 +21,7 @@ from blockswarm.errors import SwarmError
 from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Result, Reuse, RouteRequest, Step, Work
 from blockswarm_server.calls import Call, Release, Reply
 from blockswarm_server.gateway.catalog import Choice
+from blockswarm_server.gateway.lead import Lead, promised
 from blockswarm_server.gateway.metrics import Metrics
 from blockswarm_server.gateway.prefix import Lookup, PageNamer, trim
 from blockswarm_server.gateway.request_ids import REQUEST_ID
@@ -60,6 +61,7 @@ class Exchange:
         self.traffic: Counter[OpenRoute] = Counter()  # the same, as routing sees them
         self.ids: Iterator[int] = count()
         self.calls: dict[int, tuple[_Batch, list[Result], int]] = {}  # with where each result goes
+        self.leads: dict[int, Lead] = {}  # by call
 
     def add(self, route: "ServerRoute") -> None:
         self.routes.add(route)
@@ -73,6 +75,8 @@ class Exchange:
 
     def deliver(self, reply: Reply) -> None:
         if (call := self.calls.pop(reply.id, None)) is None:
+            if lead := self.leads.get(reply.id):
+                lead.early.append(reply)
             return
         batch, results, index = call
         if isinstance(reply.outcome, Failure):
@@ -106,6 +110,7 @@ class ServerRoute:
         self._batches: dict[_Batch, None] = {}  # in flight or held, in order
         self._held: deque[_Batch] = deque()  # while a lookup is out, later batches wait behind it
         self._looking_up = False
+        self._lead: Lead | None = None
         self._works = 0
         self._latency, self._last_token = exchange.metrics.first_token, time.monotonic()
         self._lost: Failure | None = None
@@ -168,6 +173,7 @@ class ServerRoute:
             self._exchange.metrics.failovers.inc(failure.code == "lost")
         self._tell_servers(Release(self._session))
         self._held.clear()
+        self._end_lead()
         batches, self._batches, self._pages = self._batches, {}, None
         for batch in batches:
             for call in batch.calls:
@@ -188,6 +194,12 @@ class ServerRoute:
         if self._pages:
             batch.works, lookups = self._pages.name(batch.works)
         batch.results = [_NOTHING] * len(batch.works)
+        if (lead := self._lead) and type(step := batch.works[0]) is Step:
+            if lead.left:
+                self._follow(lead, batch, step)
+                return
+            batch.works = [lead.hand_over(step), *batch.works[1:]]
+            self._end_lead()
         if not lookups:
             self._send(batch, enumerate(batch.works), batch.results, partial(self._finish, batch, {}))
             return
@@ -195,6 +207,22 @@ class ServerRoute:
         found = [_NOTHING] * len(lookups)
         reuses = (Reuse(lookup.sequence, lookup.keys) for lookup in lookups)
         self._send(batch, enumerate(reuses), found, partial(self._resume, batch, lookups, found))
+
+    def _follow(self, lead: Lead, batch: _Batch, step: Step) -> None:
+        """Awaits a step that the servers have taken by themselves."""
+        if not lead.continues(step):  # as when a sequence passes longrope's switch, and is computed again
+            self.lose("the servers have decoded ahead of another text")
+            return
+        lead.take(step)
+        batch.calls, batch.awaited, batch.then = [lead.call], 1, partial(self._finish, batch, {})
+        self._exchange.calls[lead.call] = batch, batch.results, 0
+        if lead.early:
+            self._exchange.deliver(lead.early.popleft())
+
+    def _end_lead(self) -> None:
+        if self._lead:
+            del self._exchange.leads[self._lead.call]
+            self._lead = None
 
     def _resume(self, batch: _Batch, lookups: list[Lookup], found: list[Result]) -> None:
         """Sends what the prefix cache has left of a batch, and then the batches that waited."""
@@ -225,10 +253,13 @@ class ServerRoute:
                 hops, link = (
                     (self.hops[::-1], self._links[-1]) if isinstance(work, Backward) else (self.hops, self._links[0])
                 )
-                call = next(exchange.ids)
+                call, loop = next(exchange.ids), hops if (ahead := promised(work)) else ()
                 link.send(
-                    Call(call, exchange.origin, self._session, self._since, timeout, self.pin.adapter, hops, work)
+                    Call(call, exchange.origin, self._session, self._since, timeout, self.pin.adapter, hops, work, loop)
                 )
+                if ahead and type(work) is Step:
+                    end = work.position + work.inputs.rows
+                    self._lead = exchange.leads[call] = Lead(call, work.sequence, end, ahead)
                 exchange.calls[call] = batch, results, index
                 batch.calls.append(call)
                 batch.awaited += 1

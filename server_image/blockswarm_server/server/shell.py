@@ -132,6 +132,8 @@ class Shell:
                 continue
             try:
                 if isinstance(outcome, Result):
+                    if len(call.route) > 1 and (following := call.following(outcome)):
+                        self._link_to(following.hops[0].address).send(following)
                     gateway.send(Reply(call.id, outcome))
                 elif isinstance(outcome, Failure):
                     gateway.send(Reply(call.id, outcome))

@@ -25,6 +25,7 @@ class Drafter:
         self._distance = 0  # how far back the passage is that the text repeats
         self._matched = 0  # for how many tokens it has
         self._evidence = LEAST_EVIDENCE
+        self._unguessed = 0  # tokens since there last was a guess
         self._token_seconds = 0.0  # what a step without a draft takes
 
     def add(self, token: int) -> None:
@@ -37,10 +38,18 @@ class Drafter:
             self._distance, self._matched = len(text) - KEY_TOKENS - at, KEY_TOKENS
         else:
             self._matched = 0
+        self._unguessed = 0 if self.has_guess else self._unguessed + 1
 
     @property
     def has_guess(self) -> bool:
         return self._matched >= self._evidence
+
+    @property
+    def lull(self) -> int:
+        """How many steps after the next are likely to go without a guess. It grows while the text stays fresh."""
+        if self._matched:
+            return self._evidence - self._matched - 1
+        return max(self._evidence - KEY_TOKENS, self._unguessed // 2)
 
     def propose(self, limit: int) -> list[int]:
         start = len(self._text) - self._distance

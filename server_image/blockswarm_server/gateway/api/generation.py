@@ -24,6 +24,7 @@ from blockswarm_server.gateway.api.target import Target
 from blockswarm_server.gateway.api.transcript import Transcript
 
 STREAMS_PER_REPLICA = 64  # of one request at a time
+LONGEST_LEAD = 63  # steps that servers take by themselves; the prefix cache gets their pages only afterwards
 DRAW_STRIDE = 0x9E3779B97F4A7C15  # keeps the draws of one seed apart from those of its neighbours
 
 Update = Start | Token | End
@@ -90,22 +91,21 @@ class Generation:
         transcript = self._transcript(prompt)
         tokens = [*prompt.tokens, *prompt.received]
         sampling = self._sampling(prompt.draw)
-        plain = None if sampling.penalizes else Sample(sampling, top=self._top, logprobs=self._scored)
         drafter = Drafter(tokens) if backend.settings.speculation else None
 
         inputs, echoed = tokens[:], Result()
         if self._echo and len(tokens) > 1:
             echoed = await sequence.append(Array.of_tokens(tokens[:-1]), Score(tokens[1:], self._top))
             inputs = tokens[-1:]
-        first = True
+        first, ahead = True, 0
         while not transcript.reason:
             draft: list[int] = []
-            if drafter and drafter.has_guess:
-                draft = drafter.propose(min(transcript.left - 1, draft_limit(backend.streams, backend.fleet.replicas)))
-            sample = plain
-            if draft or not sample:
-                history = None if plain else Array.of_tokens(tokens + draft)
-                sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens), self._scored)
+            if ahead:
+                ahead -= 1
+            else:
+                draft, ahead = self._plan(drafter, transcript.left - 1, sampling)
+            history = Array.of_tokens(tokens + draft) if sampling.penalizes else None
+            sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens), self._scored, ahead)
             began = perf_counter()
             result = await sequence.append(Array.of_tokens(inputs + draft), sample)
             assert result.tokens
@@ -131,6 +131,14 @@ class Generation:
             emit(Start(index, 0, echoed.logprobs, echoed.top))
             started.set()
         emit(End(index, transcript.flush(), transcript.reason))
+
+    def _plan(self, drafter: Drafter | None, room: int, sampling: Sampling) -> tuple[list[int], int]:
+        """A draft for the next step, or else how many steps the servers may take after it by themselves."""
+        backend = self._target.backend
+        lead = 0 if sampling.penalizes or self._target.shares_routes else min(room, LONGEST_LEAD)
+        if not drafter or not (limit := draft_limit(backend.streams, backend.fleet.replicas)):
+            return [], lead
+        return (drafter.propose(min(room, limit)), 0) if drafter.has_guess else ([], min(lead, drafter.lull))
 
     def _length(self, prompt: Prompt) -> int:
         return len(prompt.tokens) + (self._limit or 0)

@@ -76,6 +76,11 @@ class Target:
     def cache_tokens(self) -> int:
         return self.backend.fleet.cache_tokens(self.info)
 
+    @property
+    def shares_routes(self) -> bool:
+        """A caller's own adapter travels to every route, so then sequences do not get a route each."""
+        return isinstance(self.request.adapter, Lora)
+
     def check_length(self, prompt: int, more: int, what: str) -> None:
         if not prompt:
             raise SwarmError("a prompt or context is empty; it needs at least one token")
@@ -90,8 +95,7 @@ class Target:
 
     @contextmanager
     def sequence(self, length: int) -> Iterator[Sequence]:
-        """Each gets a route of its own, but a caller's own adapter travels to every route, so those are shared."""
-        if not isinstance(self.request.adapter, Lora):
+        if not self.shares_routes:
             with self.session(length) as session:
                 yield session.sequence()
             return

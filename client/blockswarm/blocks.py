@@ -9,6 +9,7 @@ import torch
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
+from blockswarm.lora import training_dtype
 from blockswarm.protocol import Lora, ModelInfo, Route, RouteRequest, Span
 
 if TYPE_CHECKING:
@@ -39,7 +40,9 @@ class Blocks:
 
     def lora(self) -> str | Lora | None:
         """The adapter as a route takes it: a trainable one with its weights as they are now."""
-        return self.adapter if self.adapter is None or isinstance(self.adapter, str) else self.adapter.snapshot()
+        if self.adapter is None or isinstance(self.adapter, str):
+            return self.adapter
+        return self.adapter.snapshot(getattr(torch, training_dtype(self.info.dtype)))
 
     def array(self, tensor: torch.Tensor) -> Array:
         """Token ids, or hidden states in the swarm's dtype."""

@@ -32,6 +32,11 @@ def check_options(config: Mapping[str, Any]) -> None:
             raise SwarmError(f"the LoRA option {option}={value!r} is not supported")
 
 
+def training_dtype(model_dtype: str) -> str:
+    """What an adapter's products and gradients are computed in. The range of float16 is too narrow for them."""
+    return "bfloat16" if model_dtype == "bfloat16" else "float32"
+
+
 def scale(config: Mapping[str, Any], module: str, rank: int) -> float:
     """What the product of a module's two matrices is multiplied by."""
     patterns = config.get("alpha_pattern") or {}

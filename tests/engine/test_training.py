@@ -28,6 +28,9 @@ ROWS = [
     Row(23),
     Row(6, 9),
     Row(21),
+    Row(300),
+    Row(270, 12),
+    Row(1, 12),
 ]
 
 
@@ -35,8 +38,8 @@ ROWS = [
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypatch, family, scarce):
     if scarce:
-        monkeypatch.setattr(rows_module.Rows, "kept_scores", 1 << 40)
-        monkeypatch.setattr(rows_module, "EXPLICIT_KEYS", 0)
+        monkeypatch.setattr(training.Trainer, "_has_room_for", lambda _, size: not size)
+        monkeypatch.setattr(training, "Rows", lambda *arguments: rows_module.Rows(*arguments[:-1], explicit=False))
     folder = tiny_checkpoint(tmp_path, family)
     model, inputs = reference_model(folder).base_model, torch.randn(sum(row.length for row in ROWS), 64)
     pieces, outputs = inputs.requires_grad_().split([row.length for row in ROWS]), []
@@ -52,6 +55,22 @@ async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypa
         [forward] = await route.run([Forward(0, Array.of(inputs), ROWS, hidden="final")])
         [backward] = await route.run([Backward(0, Array.of(gradient))])
     torch.testing.assert_close(forward.hidden.tensor(), expected.detach(), atol=1e-4, rtol=0)
+    assert (backward.hidden.tensor() - inputs.grad).norm() < 1e-4 * inputs.grad.norm()
+
+
+@pytest.mark.parametrize("budget", [3_450_000, 1 << 30], ids=["few graphs and no logits kept", "all kept"])
+async def test_graphs_stay_within_the_budget_and_scores_keep_their_gradients(tiny_llama, budget):
+    tokens, inputs = torch.randint(272, (800,)), torch.randn(800, 64, requires_grad=True)
+    logits = reference_model(tiny_llama)(inputs_embeds=inputs.view(20, 40, 64)).logits.flatten(0, 1)
+    (expected := -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")).sum().backward()
+    with Engines(tiny_llama, [(0, 6)]) as engines:
+        trainer, route = engines.engines[0]._loader.worker._trainer, await engines.open(RouteRequest(), 60)
+        trainer._budget = budget
+        work = Forward(0, Array.of(inputs), [Row(40)] * 20, hidden=None, targets=Array.of_tokens(tokens.tolist()))
+        [forward] = await route.run([work])
+        assert trainer._used() <= trainer._budget
+        [backward] = await route.run([Backward(0, logprobs=Array.of(torch.ones(800)))])
+    torch.testing.assert_close(torch.tensor(forward.logprobs), expected.detach(), atol=1e-4, rtol=0)
     assert (backward.hidden.tensor() - inputs.grad).norm() < 1e-4 * inputs.grad.norm()
 
 

@@ -15,7 +15,6 @@ from blockswarm.models.base import DistributedModel
 from blockswarm.models.batch import Batch
 from blockswarm.models.cache import RemoteCache
 from blockswarm.models.inference import InferenceSession
-from blockswarm.models.logits import Recycler
 from blockswarm.models.loss import causal_loss
 from blockswarm.models.threads import generation_threads
 
@@ -48,7 +47,7 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         logits = logits if counted else logits[:, logits_to_keep]
         loss = None
         if labels is not None:
-            memory = self.lm_head.memory if logits.requires_grad else Recycler()  # or the head may not be loaded
+            memory = self.lm_head.memory if logits.requires_grad else None  # or the head may not be loaded
             loss = causal_loss(logits, labels, shifted, num_items_in_batch, memory)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=states)
 

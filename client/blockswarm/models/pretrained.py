@@ -20,7 +20,7 @@ from blockswarm.ends import Embeddings, load_final_norm
 from blockswarm.errors import SwarmError
 from blockswarm.models.batch import Prefix
 from blockswarm.models.frozen import Frozen, served_checkpoint
-from blockswarm.models.logits import ClientHead
+from blockswarm.models.head import ClientHead
 from blockswarm.models.sequential import RemoteSequential
 from blockswarm.swarm import Swarm
 from blockswarm.training import Adapter

@@ -48,8 +48,9 @@ class Adapter(nn.Module):
         Path(folder, CONFIG).write_text(self._config_text())
         save_file(self.state_dict(), Path(folder, WEIGHTS), metadata={"format": "pt"})
 
-    def snapshot(self) -> Lora:
-        return Lora(self._config_text(), {name: Array.of(weight) for name, weight in self.named_parameters()})
+    def snapshot(self, dtype: torch.dtype = torch.float32) -> Lora:
+        tensors = {name: Array.of(weight.detach().to(dtype)) for name, weight in self.named_parameters()}
+        return Lora(self._config_text(), tensors)
 
     def _config_text(self) -> str:
         return json.dumps(self.config | {"inference_mode": True}, indent=2, sort_keys=True)

@@ -1,7 +1,9 @@
 """Attention in a training pass, where rows are packed end to end and may continue a shared parent.
 
 A row, or a pool of short siblings, attends under a mask of its own. Pools of about one size are padded to one shape and
-attend in one call, since on small products a call costs more than its arithmetic.
+attend in one call, since on small products a call costs more than its arithmetic. On a CPU two plain products beat
+torch's fused kernel and its backward, so they are used while their scores fit in memory; a long row is then cut into
+parts, each of which leaves out the keys after it.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +20,12 @@ from blockswarm_server.kernels.reference import attention, explicit_attention
 POOL_TOKENS = 128  # short children attend together, up to this many tokens, under a mask that keeps them apart
 STACK_PAIRS = 1 << 17  # of a query and a key, in the pools that attend in one call
 PADDING_PAIRS = 4096  # what a call costs, and so how much padding one more pool in a stack may bring
-EXPLICIT_KEYS = 512  # up to here, on a CPU, two plain products beat torch's fused kernel and its backward
+PART_TOKENS = 256
 
 
 class _Pool(NamedTuple):
-    rows: list[int]  # whose tokens are the queries
-    seen: list[int]  # whose tokens are the keys: the rows, after their parent
+    parts: list[int]  # whose tokens are the queries
+    seen: list[int]  # whose tokens are the keys: the parent's parts, and the rows' own so far
     distance: Tensor  # [queries, keys]
 
 
@@ -38,41 +40,52 @@ def first_positions(rows: Sequence[Row]) -> list[int]:
 
 
 class Rows:
-    def __init__(self, rows: list[Row], rope_offset: Callable[[int], int], device: torch.device) -> None:
-        self._lengths = [row.length for row in rows]
+    def __init__(
+        self, rows: list[Row], rope_offset: Callable[[int], int], device: torch.device, explicit: bool
+    ) -> None:
+        """`explicit` has attention's scores written out."""
+        self._explicit, lengths = explicit, [row.length for row in rows]
         firsts = first_positions(rows)
         positions = [torch.arange(first, first + row.length) for first, row in zip(firsts, rows, strict=True)]
         longest: dict[int, int] = {}  # by parent
         pooled: list[list[int]] = []
         for index, row in enumerate(rows):
-            parent = index if row.parent is None else row.parent
-            longest[parent] = max(longest.get(parent, 0), firsts[index] + row.length)
+            root = index if row.parent is None else row.parent
+            longest[root] = max(longest.get(root, 0), firsts[index] + row.length)
             sibling = row.parent is not None and rows[pooled[-1][-1]].parent == row.parent
-            if sibling and sum(self._lengths[member] for member in pooled[-1]) + row.length <= POOL_TOKENS:
+            if sibling and sum(lengths[member] for member in pooled[-1]) + row.length <= POOL_TOKENS:
                 pooled[-1].append(index)
             else:
                 pooled.append([index])
 
-        def pool(members: list[int]) -> _Pool:
-            parent = rows[members[0]].parent
-            seen = members if parent is None else [parent, *members]
-            places = torch.cat([positions[index] for index in seen]).int()
-            owners = torch.cat([torch.full((self._lengths[index],), index) for index in seen])
-            own = firsts[members[0]]  # where the queries start among the keys
-            visible = (owners[own:, None] == owners) | (owners == seen[0] if own else False)
-            return _Pool(members, seen, torch.where(visible, places[own:, None] - places, -1))
+        self._sizes: list[int] = []  # of the parts
+        parts: list[range] = []  # by row
+        for length in lengths:
+            sizes = [min(PART_TOKENS, length - at) for at in range(0, length, PART_TOKENS)] if explicit else [length]
+            parts.append(range(len(self._sizes), len(self._sizes) + len(sizes)))
+            self._sizes += sizes
+        places = torch.cat(positions).int().split(self._sizes)
+        owners = torch.arange(len(rows)).repeat_interleave(torch.tensor(lengths)).split(self._sizes)
 
-        pools = [pool(members) for members in pooled if any(self._lengths[member] for member in members)]
+        def pool(asking: list[int], before: list[int], parent: int | None) -> _Pool:
+            seen = [*(() if parent is None else parts[parent]), *before, *asking]
+            place, owner = (torch.cat([each[part] for part in seen]) for each in (places, owners))
+            own = len(place) - sum(self._sizes[part] for part in asking)  # where the queries start among the keys
+            visible = (owner[own:, None] == owner) | (False if parent is None else owner == parent)
+            return _Pool(asking, seen, torch.where(visible, place[own:, None] - place, -1))
+
+        pools = []
+        for members in pooled:
+            own, parent = [part for row in members for part in parts[row] if self._sizes[part]], rows[members[0]].parent
+            if len(members) == 1:
+                pools += [pool([part], own[:at], parent) for at, part in enumerate(own)]
+            elif own:
+                pools.append(pool(own, [], parent))
         self._stacks = [_stack(alike, device) for alike in _by_size(pools)]
         offsets = [rope_offset(longest[index if row.parent is None else row.parent]) for index, row in enumerate(rows)]
         self.positions = torch.cat([own + offset for own, offset in zip(positions, offsets, strict=True)]).to(device)
-        ends = list(accumulate(self._lengths, initial=0))
+        ends = list(accumulate(lengths, initial=0))
         self._starts = torch.tensor([ends[parent] for parent in longest], device=device)
-
-    @property
-    def kept_scores(self) -> int:
-        """How many attention weights of each head a block's graph may keep."""
-        return sum(stack.distance.numel() for stack in self._stacks)
 
     def add_at_starts(self, hidden: Tensor, prompt: Tensor) -> Tensor:
         tokens = (self._starts[:, None] + torch.arange(len(prompt), device=hidden.device)).flatten()
@@ -81,16 +94,16 @@ class Rows:
     def attend(
         self, window: int, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float, slopes: Tensor | None
     ) -> Tensor:
-        queries, keys, values = (x.split(self._lengths) for x in (query, key, value))
-        outputs: dict[int, Tensor] = {}  # by each pool's first row
+        queries, keys, values = (x.split(self._sizes) for x in (query, key, value))
+        compute = explicit_attention if self._explicit and slopes is None else attention
+        outputs: dict[int, Tensor] = {}  # by each pool's first part
         for pools, distance in self._stacks:
             _, count, length = distance.shape
-            plain = query.is_cpu and length <= EXPLICIT_KEYS and query.dtype != torch.float16 and slopes is None
-            rows, seen = [pool.rows for pool in pools], [pool.seen for pool in pools]
-            tensors = _padded(queries, rows, count), _padded(keys, seen, length), _padded(values, seen, length)
-            out = (explicit_attention if plain else attention)(*tensors, distance, scale, window, cap, slopes)
+            parts, seen = [pool.parts for pool in pools], [pool.seen for pool in pools]
+            tensors = _padded(queries, parts, count), _padded(keys, seen, length), _padded(values, seen, length)
+            out = compute(*tensors, distance, scale, window, cap, slopes)
             for pool, own in zip(pools, out, strict=True):
-                outputs[pool.rows[0]] = own if len(pool.distance) == count else own[: len(pool.distance)]
+                outputs[pool.parts[0]] = own if len(pool.distance) == count else own[: len(pool.distance)]
         return torch.cat([outputs[first] for first in sorted(outputs)])
 
 
@@ -114,11 +127,11 @@ def _stack(pools: list[_Pool], device: torch.device) -> _Stack:
     return _Stack(pools, torch.stack([F.pad(own, (0, 0, 0, count - len(own))) for own in widened]).to(device))
 
 
-def _padded(rows: tuple[Tensor, ...], pools: list[list[int]], length: int) -> Tensor:
-    """[pools, length, heads, dim], from each pool's rows and then zeros."""
-    parts = []
+def _padded(parts: tuple[Tensor, ...], pools: list[list[int]], length: int) -> Tensor:
+    """[pools, length, heads, dim], from each pool's parts and then zeros."""
+    pieces = []
     for members in pools:
-        parts += [rows[index] for index in members]
-        if missing := length - sum(len(rows[index]) for index in members):
-            parts.append(rows[0].new_zeros(missing, *rows[0].shape[1:]))
-    return torch.cat(parts).unflatten(0, (len(pools), length))
+        pieces += [parts[index] for index in members]
+        if missing := length - sum(len(parts[index]) for index in members):
+            pieces.append(parts[0].new_zeros(missing, *parts[0].shape[1:]))
+    return torch.cat(pieces).unflatten(0, (len(pools), length))

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
+from blockswarm.logits import target_logprobs
+from blockswarm.lora import training_dtype
 from blockswarm.protocol import Backward, Forward, Result, Work
 from blockswarm_server.calls import Call
 from blockswarm_server.engine.block import Block
@@ -27,7 +29,7 @@ from blockswarm_server.engine.rows import Rows, first_positions
 Pass = Generator[None, None, Work | Result]
 Stage = Callable[[Tensor], list[Tensor]]
 
-HEAD_ROWS = 512  # whose logits exist at once
+HEAD_ROWS = 512  # whose logits are computed at once
 MASK_BYTES = 16  # for each query and key
 GRAPH_WIDTHS = 4  # a block's graph keeps about this many tensors as wide as each of its projections' outputs
 
@@ -74,26 +76,23 @@ class Trainer:
     def _forward(self, call: Call, forward: Forward) -> Pass:
         holdings, is_last = self._holdings, len(call.hops) == 1
         blocks = [holdings.blocks[index] for index in call.hops[0].span.blocks]
-        widths = [sum(projection.bounds[-1] for projection in block.projections) * GRAPH_WIDTHS for block in blocks]
-        self._check_fits(forward, max(widths))
-        rows = Rows(forward.rows, holdings.architecture.rope_offset, holdings.device)
+        width = max(sum(projection.bounds[-1] for projection in block.projections) for block in blocks)
+        rows = self._rows(forward, width * GRAPH_WIDTHS)
         hidden, tape = holdings.enter([forward.inputs], rows.positions), _Tape(forward.inputs.is_tokens)
         stages = [self._block_stage(block, rows, call, forward, tape) for block in blocks]
-        model = holdings.architecture
-        sizes = [(width * len(hidden) + 2 * model.heads * rows.kept_scores) * hidden.itemsize for width in widths]
         if is_last:
             stages.append(partial(self._finish, forward))
-            sizes.append(6 * model.vocab_size * min(forward.targets.rows, HEAD_ROWS) if forward.targets else 0)
         if forward.tape is not None:
             tape.input_bytes = hidden.nbytes * len(stages)
             self._make_room(tape.input_bytes)
             self._tapes[call.session, forward.tape] = tape
 
-        for stage, size in zip(stages, sizes, strict=True):
-            keeps = forward.tape is not None and self._used() + size < self._budget * 3 // 4
+        size = 0  # of the latest graph, which the next will be like
+        for stage in stages:
+            keeps = forward.tape is not None and self._has_room_for(size)
             hidden = hidden.detach().requires_grad_(keeps)
-            with torch.set_grad_enabled(keeps):
-                outputs = stage(hidden)
+            outputs, size = _with_graph(stage, hidden) if keeps else (stage(hidden), size)
+            keeps = keeps and self._has_room_for(size)
             if forward.tape is not None:
                 tape.stages.append((stage, hidden, outputs if keeps else None))
                 tape.graph_bytes += size * keeps
@@ -131,6 +130,9 @@ class Trainer:
     def _used(self) -> int:
         return sum(tape.input_bytes + tape.graph_bytes for tape in self._tapes.values())
 
+    def _has_room_for(self, graph_bytes: int) -> bool:
+        return self._used() + graph_bytes < self._budget * 3 // 4
+
     def _make_room(self, size: int) -> None:
         """Graphs only save time, so they go before a pass is refused."""
         excess = self._used() + size - self._budget
@@ -141,39 +143,52 @@ class Trainer:
         if self._tapes and excess > 0:
             raise SwarmError("too many forward passes wait for their backward pass on a server", "overloaded")
 
-    def _check_fits(self, forward: Forward, width: int) -> None:
+    def _rows(self, forward: Forward, width: int) -> Rows:
         """Even a pass that keeps nothing needs one block's activations, and its masks, at once."""
-        rows, count = forward.rows, forward.inputs.rows
+        rows, count, model, device = (
+            forward.rows,
+            forward.inputs.rows,
+            self._holdings.architecture,
+            self._holdings.device,
+        )
         pairs = sum(row.length * (first + row.length) for row, first in zip(rows, first_positions(rows), strict=True))
-        if width * count * self._holdings.architecture.dtype.itemsize + MASK_BYTES * pairs > 2 * self._budget:
+        if width * count * model.dtype.itemsize + MASK_BYTES * pairs > 2 * self._budget:
             raise SwarmError(f"a training pass of {count} tokens needs more memory than a server has", "too_large")
+        scores_fit = model.heads * pairs * model.dtype.itemsize < self._budget // 4
+        return Rows(
+            rows, model.rope_offset, device, device.type == "cpu" and model.dtype != torch.float16 and scores_fit
+        )
 
     def _block_stage(self, block: Block, rows: Rows, call: Call, forward: Forward, tape: _Tape) -> Stage:
         adapter = self._holdings.adapters[call.adapter] if call.adapter else None
         factors = adapter.blocks[block.index] if adapter else {}
 
-        def leaf(name: str, value: Tensor, trained: bool = True) -> Tensor:
+        dtype = getattr(torch, training_dtype(str(self._holdings.architecture.dtype).removeprefix("torch.")))
+
+        def leaf(name: str, value: Tensor, dtype: torch.dtype, trained: bool = True) -> Tensor:
             if name not in tape.leaves:
-                tape.leaves[name] = value.detach().to(self._holdings.device, torch.float32).requires_grad_(trained)
+                tape.leaves[name] = value.detach().to(self._holdings.device, dtype).requires_grad_(trained)
             return tape.leaves[name]
 
         def adapt(projection: Projection, x: Tensor) -> Tensor:
+            """Two products for all of the projection's parts."""
             assert adapter
-            parts, inputs = [], x.float()  # as PEFT keeps adapters in float32
+            downs, ups = [], []
             for name, start, end in zip(projection.names, projection.bounds, projection.bounds[1:], strict=False):
                 if name in factors:
                     down, up, scale, key = factors[name]
-                    down = leaf(f"{key}.lora_A.weight", down, adapter.trained)
-                    up = leaf(f"{key}.lora_B.weight", up, adapter.trained)
-                    parts.append(F.linear(F.linear(inputs, down) * scale, up).to(x.dtype))
+                    downs.append(leaf(f"{key}.lora_A.weight", down, dtype, adapter.trained))
+                    ups.append(leaf(f"{key}.lora_B.weight", up, dtype, adapter.trained) * scale)
                 else:
-                    parts.append(x.new_zeros(len(x), end - start))
-            return torch.cat(parts, dim=1)
+                    ups.append(x.new_zeros(end - start, 0, dtype=dtype))
+            if not downs:
+                return x.new_zeros(())
+            return F.linear(F.linear(x.to(dtype), torch.cat(downs)), torch.block_diag(*ups)).to(x.dtype)
 
         def stage(hidden: Tensor) -> list[Tensor]:
             if forward.prompts:
-                prompt = leaf(f"prompts.{block.index}", forward.prompts.slice(block.index, block.index + 1).tensor()[0])
-                hidden = rows.add_at_starts(hidden, prompt)
+                prompt = forward.prompts.slice(block.index, block.index + 1).tensor()[0]
+                hidden = rows.add_at_starts(hidden, leaf(f"prompts.{block.index}", prompt, torch.float32))
             return [block.run(hidden, rows.positions, partial(rows.attend, block.window), adapt if factors else None)]
 
         return stage
@@ -187,17 +202,28 @@ class Trainer:
         assert norm and head
 
         def score(final: Tensor, targets: Tensor) -> Tensor:
-            return head(final).log_softmax(-1, dtype=torch.float32).gather(1, targets[:, None])[:, 0]
+            return target_logprobs(head(final), targets)
 
         final = norm(hidden)
         outputs = [final if forward.hidden == "final" else hidden]
         if forward.targets:
             targets = forward.targets.tensor().to(hidden.device, torch.int64)
             pieces = list(zip(final.split(HEAD_ROWS), targets.split(HEAD_ROWS), strict=True))
-            # Logits are large: of several pieces none is kept.
-            scores = [
-                score(*piece) if len(pieces) == 1 else checkpoint(score, *piece, use_reentrant=False)
-                for piece in pieces
-            ]
+            logit_bytes = len(final) * self._holdings.architecture.vocab_size * final.itemsize
+            keeps = len(pieces) == 1 or logit_bytes < self._budget // 4
+            scores = [score(*piece) if keeps else checkpoint(score, *piece, use_reentrant=False) for piece in pieces]
             outputs.append(torch.cat(scores))
         return outputs
+
+
+def _with_graph(stage: Stage, hidden: Tensor) -> tuple[list[Tensor], int]:
+    """The outputs, and the bytes that their graph keeps."""
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        kept[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()  # an output would hold its own graph in a cycle
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        return stage(hidden), sum(kept.values())

@@ -1,41 +1,13 @@
-"""The head on a client, whose logits and their gradient use the same memory at every training step.
+"""The head on a client, whose logits use the same memory at every training step."""
 
-malloc gives a block of that size back to the system when it is freed, and the page faults of the next one can cost more
-than the head's product does. A GPU has torch's caching allocator for this.
-"""
-
-import weakref
-from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from blockswarm.checkpoint import Checkpoint
 from blockswarm.ends import Head
-
-KEPT_BUFFERS, LARGEST_KEPT = 2, 512 << 20
-
-
-class Recycler:
-    """Memory comes back here once no tensor uses it."""
-
-    def __init__(self) -> None:
-        self._free: deque[np.ndarray] = deque(maxlen=KEPT_BUFFERS)
-
-    def empty(self, like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        size = torch.Size(shape).numel() * like.itemsize
-        if not like.is_cpu or not 0 < size <= LARGEST_KEPT:
-            return like.new_empty(shape)
-        try:
-            buffer = self._free.pop()
-        except IndexError:
-            buffer = None
-        if buffer is None or len(buffer) < size:
-            buffer = torch.empty(size, dtype=torch.uint8).numpy()
-        weakref.finalize(lent := buffer[:size], self._free.append, buffer)
-        return like.new_empty(0).set_(torch.from_numpy(lent).untyped_storage(), 0, shape)
+from blockswarm.logits import Recycler
 
 
 class ClientHead(Head):

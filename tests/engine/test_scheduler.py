@@ -9,7 +9,7 @@ from blockswarm.arrays import Array
 from blockswarm.protocol import PAGE_TOKENS, Failure, Reuse, Span, Step
 from blockswarm_server.calls import Call, Hop
 from blockswarm_server.engine.pages import Pages
-from blockswarm_server.engine.scheduler import IDLE_SECONDS, Scheduler
+from blockswarm_server.engine.scheduler import DECODING_SECONDS, IDLE_SECONDS, Scheduler
 
 CLOSED = Failure("closed", "lost")
 
@@ -18,9 +18,9 @@ def scheduler(tokens):
     return Scheduler(Pages(tokens // PAGE_TOKENS), max_rows=512, chunk_rows=256, rope_offset=lambda length: 0)
 
 
-def call(session, work, timeout=60.0, span=(0, 4)):
+def call(session, work, timeout=60.0, span=(0, 4), hops=1):
     """A session with a lower number is older."""
-    return Call(0, "gateway", session, float(session), timeout, None, (Hop("", Span(*span)),), work)
+    return Call(0, "gateway", session, float(session), timeout, None, (Hop("", Span(*span)),) * hops, work)
 
 
 def step(position, rows, sequence=0, **fields):
@@ -76,8 +76,30 @@ def test_a_long_prompt_delays_a_decoding_session_by_one_chunk():
     run(queue, call(1, step(0, 8)))
     chunks = [call(2, step(256 * index, 256, extent=2048)) for index in range(8)]
     assert run(queue, *chunks, call(1, step(8, 1))) == [1, 2]
-    assert run(queue, call(1, step(9, 1)), call(3, step(0, 100))) == [1, 2]
-    assert run(queue, call(1, step(10, 1))) == [1, 3]
+    assert run(queue) == [2]  # one chunk, though there is room for two: the next token is on its way
+    assert run(queue, call(1, step(9, 1))) == [1]
+    assert run(queue, call(1, step(10, 1)), call(3, step(0, 100))) == [1, 2]
+    assert run(queue, call(1, step(11, 1))) == [1, 3]
+    assert run(queue, now=DECODING_SECONDS) == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("cost", "hops", "sizes"),
+    [
+        (lambda rows: rows, 3, [4, 4, 4]),
+        (lambda rows: rows, 1, [12]),
+        (lambda rows: 100 + rows, 3, [12]),
+        (None, 3, [12]),
+    ],
+    ids=["bound by arithmetic", "the last server", "bound by reading the weights", "a shared device"],
+)
+def test_steps_are_cut_into_a_batch_for_each_server_where_that_pays(cost, hops, sizes):
+    queue = scheduler(8192)
+    queue.cost = cost
+    for session in range(12):
+        queue.submit(call(session, step(0, 1), hops=hops), 0.0)
+    assert [len(run(queue)) for _ in sizes] == sizes
+    assert not queue.queued
 
 
 def test_a_prefix_is_found_only_for_the_blocks_that_it_was_computed_in():

@@ -55,7 +55,10 @@ class Loader:
         self.builder = Builder(model, format, device, settings.tuned)
         self._holdings = Holdings(model, device)
         spare = int(self._memory * WORKING_SHARE / 2)
-        self.worker = Worker(self._holdings, self.model, self._pages, spare, Turns(settings.turns_file), on_done)
+        shared = settings.memory_share < 1 if device.type == "cuda" else settings.turns_file is not None
+        self.worker = Worker(
+            self._holdings, self.model, self._pages, spare, Turns(settings.turns_file), shared, on_done
+        )
         self.room = self._room([])
         self.warm = NO_BLOCKS  # loaded, and ready for requests
         self.adapters: dict[str, str] = {}  # name to digest

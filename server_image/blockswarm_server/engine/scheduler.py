@@ -1,13 +1,17 @@
 """Which steps run in the next batch, and on which pages. The whole policy is here, and it touches no tensor.
 
-A session's calls run in order. Short steps always go; long ones share a budget and take turns, so a long prompt delays
-others' tokens by one chunk. When pages run out, a session may take those of idle sessions and of younger ones, which
-then replay. Age is the same on every server of a route, so the oldest always advances and nothing deadlocks.
+A session's calls run in order. Short steps go first; long ones share a budget and take turns, and no short step both
+waits for a prompt's chunk and rides with its next. So a long prompt delays others' tokens by one chunk. Where it pays,
+the short steps are cut into a batch for each server of their route, so that all of those are busy at once.
+
+When pages run out, a session may take those of idle sessions and of younger ones, which then replay. Age is the same on
+every server of a route, so the oldest always advances and nothing deadlocks.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 from typing import NamedTuple
 
 from blockswarm.errors import SwarmError
@@ -17,6 +21,8 @@ from blockswarm_server.engine.pages import Pages
 
 SHORT_STEP = 16  # tokens; a decoded token, a draft, a short candidate
 IDLE_SECONDS = 5.0
+DECODING_SECONDS = 1.0  # after a short step, another is expected for so long
+CUT_GAIN = 1.3  # how much sooner a smaller batch must end, since each reads the weights again
 REMEMBERED_ENDS = 65536
 
 Outcome = tuple[Call, Work | Result | Failure]
@@ -63,13 +69,15 @@ class Scheduler:
         self.pages = pages
         self.sessions: dict[int, Session] = {}
         self.outcomes: list[Outcome] = []  # of calls that ended here; the owner empties it
+        self.cost: Callable[[int], float] | None = None  # of a batch by its rows, where this server has its own device
         self._max_rows, self._chunk_rows, self._rope_offset = max_rows, chunk_rows, rope_offset
         self._ropes_differ = bool(rope_offset(1 << 31))
         self._waiting: dict[int, Session] = {}
         self._ended: OrderedDict[int, str] = OrderedDict()
         self._batch = 0
-        self._starved_since = float("inf")  # the oldest session that lacks room in this batch
-        self._turn_of = float("inf")  # the same in the last one, as a replay joins the line at its end
+        self._decoded = -inf  # when a short step last ran
+        self._starved_since = inf  # the oldest session that lacks room in this batch
+        self._turn_of = inf  # the same in the last one, as a replay joins the line at its end
 
     @property
     def queued(self) -> int:
@@ -105,14 +113,20 @@ class Scheduler:
 
     def next_batch(self, now: float) -> Batch:
         self._batch += 1
-        self._turn_of, self._starved_since = self._starved_since, float("inf")
+        self._turn_of, self._starved_since = self._starved_since, inf
         batch, waiting = Batch(), list(self._waiting.values())
         short = [session for session in waiting if _rows(session.queue[0][0]) <= SHORT_STEP]
+        most = self._share(short[0].queue[0][0]) if len(short) > 1 else 1
         for session in short:
-            self._serve(session, batch, self._max_rows, now)
-        budget = batch.rows + self._chunk_rows if batch.steps else self._max_rows
+            if len(batch.steps) < most:
+                self._serve(session, batch, self._max_rows, now)
+        if has_short := bool(batch.steps):
+            self._decoded = now
+        others_decode = now < self._decoded + DECODING_SECONDS and len(self.sessions) > 1
+        budget = batch.rows + self._chunk_rows if has_short or others_decode else self._max_rows
         for session in waiting:
-            if session.queue and _rows(session.queue[0][0]) > SHORT_STEP:
+            rests = has_short and 0 < session.batch == self._batch - 1
+            if session.queue and _rows(session.queue[0][0]) > SHORT_STEP and not rests:
                 self._serve(session, batch, budget, now)
         return batch
 
@@ -123,6 +137,12 @@ class Scheduler:
                 full = pages[: (step.position + step.inputs.rows) // PAGE_TOKENS]
                 for key, page in zip(reversed(step.page_keys), reversed(full), strict=False):
                     self.pages.publish((key, call.hops[0].span), page)
+
+    def _share(self, call: Call) -> float:
+        """How many short steps a batch takes. All sessions count, since the steps of the rest are on their way."""
+        sessions = len(self.sessions)
+        share = -(-sessions // len(call.hops))
+        return share if self.cost and share < sessions and self.cost(share) * CUT_GAIN < self.cost(sessions) else inf
 
     def _serve(self, session: Session, batch: Batch, budget: int, now: float) -> None:
         served = False

@@ -44,7 +44,7 @@ class Meter:
 
     @property
     def speed(self) -> Speed:
-        capacity = FULL_BATCH / self._block_seconds(FULL_BATCH) * self._scale
+        capacity = FULL_BATCH / self.block_seconds(FULL_BATCH) * self._scale
         return Speed(capacity, self._seconds[0] / self._scale, self._head_blocks)
 
     @property
@@ -63,7 +63,7 @@ class Meter:
         blocks = sum(call.hops[0].span.size * step.inputs.rows for call, step, _, _ in batch.steps) / batch.rows
         outputs = [step.output for call, step, _, _ in batch.steps if len(call.hops) == 1]
         emitted = sum(output.last for output in outputs if output and not isinstance(output, Hidden))
-        head = self._head_blocks * self._block_seconds(emitted) if emitted else 0
+        head = self._head_blocks * self.block_seconds(emitted) if emitted else 0
         self._follow((self._predict(lines, blocks) + head) / seconds, seconds)
         if emitted:
             self._emitted.append((self._measured, emitted))
@@ -84,9 +84,9 @@ class Meter:
         self._measured = time.monotonic()
 
     def _predict(self, lines: list[Line], blocks: float) -> float:
-        return blocks * (self._block_seconds(sum(line.rows for line in lines)) + self._read_seconds * _reads(lines))
+        return blocks * (self.block_seconds(sum(line.rows for line in lines)) + self._read_seconds * _reads(lines))
 
-    def _block_seconds(self, rows: int) -> float:
+    def block_seconds(self, rows: int) -> float:
         return float(np.interp(rows, self._rows, self._seconds)) * max(1, rows / self._rows[-1])
 
     def _time_block(self, lines: list[Line], repeats: int = 3) -> float:

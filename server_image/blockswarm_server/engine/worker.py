@@ -44,6 +44,7 @@ class Worker:
         pages: int,
         spare_bytes: int,
         turns: Turns,
+        shares_device: bool,
         on_done: Callable[[list[Outcome]], None],
     ) -> None:
         """`spare_bytes` bounds what callers leave here: training's tapes, and likewise their own adapters."""
@@ -51,7 +52,7 @@ class Worker:
         self.scheduler = Scheduler(Pages(pages), *BATCH_ROWS[holdings.device.type], holdings.architecture.rope_offset)
         self._runner, self._trainer = Runner(holdings), Trainer(holdings, spare_bytes)
         self.meter: Meter | None = None
-        self._turns = turns
+        self._turns, self._shares_device = turns, shares_device
         self._served: set[str] = set()  # digests of the adapters that the assignment names
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._queued = 0
@@ -135,6 +136,7 @@ class Worker:
         if self._runner.replays:
             self._runner.replays.prepare()
         self.meter = self.meter or Meter(self.holdings, self._runner)
+        self.scheduler.cost = None if self._shares_device else self.meter.block_seconds
         self._patience = STALL_SECONDS + self.meter.slowest_batch_seconds
 
     def _loop(self) -> None:

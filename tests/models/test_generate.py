@@ -16,11 +16,13 @@ from transformers import (
     StoppingCriteriaList,
     SuppressTokensLogitsProcessor,
     TextIteratorStreamer,
+    TopPLogitsWarper,
     pipeline,
 )
 
 from blockswarm import AutoDistributedModelForCausalLM, SwarmError
 from blockswarm.checkpoint import Checkpoint
+from blockswarm.models.top_p import TopP
 from tests.support.models import reference_model, tiny_checkpoint
 from tests.support.tuning import padded_batch
 
@@ -157,3 +159,13 @@ def test_generation_keeps_torch_to_one_thread_and_gives_the_others_back(model):
         assert [*seen, torch.get_num_threads()] == [1, 2]
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("kept", [1, 3, 6000])
+@pytest.mark.parametrize("share", [0, 0.3, 0.95, 1])
+def test_top_p_keeps_the_tokens_that_transformers_keeps_and_as_many_of_equal_ones(share, kept):
+    scores = (torch.randn(4, 5000, generator=torch.Generator().manual_seed(0)) * 3)
+    scores[1], scores[2, 50:], scores[3] = 0.0, -torch.inf, scores[3].round()
+    ours, theirs = (kind(share, min_tokens_to_keep=kept)(None, scores) for kind in (TopP, TopPLogitsWarper))
+    assert torch.equal(ours[::2], theirs[::2])
+    assert torch.equal(ours.sort().values, theirs.sort().values)

@@ -4,7 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, GenerationMixin
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    GenerationConfig,
+    GenerationMixin,
+    LogitsProcessorList,
+    TopPLogitsWarper,
+)
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
@@ -17,6 +23,7 @@ from blockswarm.models.cache import RemoteCache
 from blockswarm.models.inference import InferenceSession
 from blockswarm.models.loss import causal_loss
 from blockswarm.models.threads import generation_threads
+from blockswarm.models.top_p import TopP
 
 
 class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
@@ -109,6 +116,12 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         if cache is not None and cache.sees_whole_text:  # stock code assumes a new token, or for drafts a new cache
             inputs["input_ids"] = input_ids[:, cache.get_seq_length() :]
         return inputs
+
+    def _get_logits_processor(self, *args: Any, **options: Any) -> LogitsProcessorList:
+        return LogitsProcessorList(
+            TopP(one.top_p, one.filter_value, one.min_tokens_to_keep) if type(one) is TopPLogitsWarper else one
+            for one in super()._get_logits_processor(*args, **options)
+        )
 
     def _prepare_cache_for_generation(self, config: GenerationConfig, model_kwargs: dict[str, Any], *_: Any) -> None:
         config.prefill_chunk_size = None  # a session cuts prompts by itself

@@ -12,7 +12,7 @@ from transformers import (
 
 from blockswarm.arrays import Array
 from blockswarm.protocol import Failure, Sample, Sampling, Score
-from blockswarm_server.engine.sampling import answer
+from blockswarm_server.engine.sampling import RUN, answer
 
 HISTORY = [3, 7, 7, 1, 7, 2]
 
@@ -46,6 +46,15 @@ def test_draws_follow_transformers_distribution(options, processors):
     found = draws(logits(), 6000, **options).bincount(minlength=12) / 6000
     assert not found[expected == 0].any()
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
+
+
+def test_draws_are_right_at_the_edges_of_a_vocabulary_and_of_its_runs():
+    tokens, chances = [0, RUN - 1, RUN, 3 * RUN + 4], torch.tensor([0.1, 0.2, 0.3, 0.4])
+    scores = torch.full((1, 3 * RUN + 5), -torch.inf)
+    scores[0, tokens] = chances.log()
+    found, counts = draws(scores, 6000, temperature=1).unique(return_counts=True)
+    assert found.tolist() == tokens
+    torch.testing.assert_close(counts / 6000, chances, atol=0.02, rtol=0)
 
 
 def test_top_p_reaches_past_the_likeliest_tokens_of_a_flat_distribution():

@@ -6,10 +6,12 @@ from hashlib import blake2b
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from blockswarm.arrays import Array
 from blockswarm.protocol import Failure, Logits, Result, Sample, Sampling, Score
 
+RUN = 128  # tokens whose weights are summed at once
 LIKELY = 512  # top-p looks among this many tokens first, since a whole vocabulary takes longer to rank
 
 
@@ -28,7 +30,8 @@ def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) ->
             draws |= {first + row: (output, length - output.last + row + 1) for row in range(output.last)}
         first += output.last
     if draws:
-        for row, token in zip(draws, _draw(logits[list(draws)].float(), list(draws.values())), strict=True):
+        drawn = logits if len(draws) == len(logits) else logits[list(draws)]
+        for row, token in zip(draws, _draw(drawn.to(torch.float32, copy=True), list(draws.values())), strict=True):
             tokens[row] = token
     chosen = _at(scores, tokens) if scored else []
 
@@ -72,18 +75,35 @@ def _is_plain_greedy(sampling: Sampling) -> bool:
 
 
 def _draw(scores: Tensor, draws: list[tuple[Sample, int]]) -> list[int]:
-    """A token for each row, all rows at once. The filters act in transformers' order."""
+    """A token for each row, all rows at once. It overwrites `scores`. The filters act in transformers' order."""
     for row, (sample, position) in enumerate(draws):
         _adjust(scores[row], sample, position)
     samplings = [sample.sampling for sample, _ in draws]
     temperature, floor = scores.new_tensor([[max(one.temperature, 1e-6), one.min_p] for one in samplings]).split(1, 1)
-    weights = ((scores - scores.amax(1, keepdim=True)) / temperature).exp()  # the likeliest token has 1
+    weights = scores.sub_(scores.amax(1, keepdim=True)).div_(temperature).exp_()  # the likeliest token has 1
     if any(one.top_k or one.top_p < 1 for one in samplings):
         floor = floor.maximum(_ranked_floor(weights, samplings, LIKELY))
-    totals = (weights * (weights >= floor)).cumsum(1, dtype=torch.float64)
-    uniform = totals.new_tensor([[_uniform(sample.sampling, position)] for sample, position in draws])
-    tokens = torch.searchsorted(totals, totals[:, -1:] * uniform, right=True)
-    return tokens.clamp(max=scores.shape[1] - 1).view(-1).tolist()
+    if any(one.top_k or one.top_p < 1 or one.min_p for one in samplings):
+        weights = _from(weights, floor)
+    uniform = [[_uniform(sample.sampling, position)] for sample, position in draws]
+    return _pick(weights, weights.new_tensor(uniform, dtype=torch.float64)).view(-1).tolist()
+
+
+def _from(weights: Tensor, floor: Tensor) -> Tensor:
+    """With zeros below each row's floor. A mask of floats is several times as quick on a CPU as one of bools."""
+    return torch.ge(weights, floor, out=torch.empty_like(weights)).mul_(weights)
+
+
+def _pick(weights: Tensor, uniform: Tensor) -> Tensor:
+    """Where each row's running sum passes `uniform` of its total. Running sums are slow, so first it finds the run."""
+    rows, vocabulary = weights.shape
+    runs = (F.pad(weights, (0, -vocabulary % RUN)) if vocabulary % RUN else weights).view(rows, -1, RUN)
+    ends = F.pad(runs.sum(2).cumsum(1, dtype=torch.float64), (1, 0))
+    target = ends[:, -1:] * uniform
+    run = torch.searchsorted(ends, target, right=True).clamp(1, runs.shape[1]) - 1
+    totals = runs.gather(1, run[..., None].expand(-1, 1, RUN))[:, 0].cumsum(1, dtype=torch.float64)
+    rest = (target - ends.gather(1, run)).minimum(totals[:, -1:] * (1 - 2**-48))  # the two sums round differently
+    return (run * RUN + torch.searchsorted(totals, rest, right=True)).clamp(max=vocabulary - 1)
 
 
 def _uniform(sampling: Sampling, position: int) -> float:
@@ -107,9 +127,9 @@ def _adjust(scores: Tensor, sample: Sample, position: int) -> None:
 
 
 def _ranked(weights: Tensor, depth: int) -> Tensor:
-    """Each row's largest, in falling order. NumPy sorts a whole vocabulary 25 times as quickly as torch does."""
-    if weights.is_cpu and depth > LIKELY:
-        return torch.from_numpy(np.sort(weights.numpy()))[:, -depth:].flip(1)
+    """Each row's largest, in falling order. NumPy's sorting is vectorized, and many times as quick as torch's."""
+    if weights.is_cpu:
+        return torch.from_numpy(np.sort(np.partition(weights.numpy(), -depth)[:, -depth:])).flip(1)
     return weights.topk(depth).values
 
 
@@ -121,7 +141,8 @@ def _ranked_floor(weights: Tensor, samplings: list[Sampling], depth: int) -> Ten
     top_k = torch.tensor(counts, device=weights.device)[:, None]
     floor = ranked.gather(1, (top_k - 1).clamp(min=0)) * (top_k > 0)
     top_p = weights.new_tensor([[one.top_p] for one in samplings])
-    last = torch.searchsorted(ranked.cumsum(1), top_p * (weights * (weights >= floor)).sum(1, keepdim=True))
+    kept = _from(weights, floor) if any(counts) else weights
+    last = torch.searchsorted(ranked.cumsum(1), top_p * kept.sum(1, keepdim=True))
     if depth < vocabulary and ((last == ranked.shape[1]) & (top_p < 1)).any():
         return _ranked_floor(weights, samplings, vocabulary)
     return floor.maximum(ranked.gather(1, last.clamp(max=ranked.shape[1] - 1)) * (top_p < 1))

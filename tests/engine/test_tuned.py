@@ -23,7 +23,7 @@ async def test_compiled_blocks_equal_transformers_and_peft(tiny_llama, tmp_path)
         await assert_matches(engines, adapted, adapter="one")
 
 
-@pytest.mark.parametrize("family", ["gemma2", "bloom", "mixtral"])
+@pytest.mark.parametrize("family", ["gemma2", "bloom", "mixtral", "qwen3_moe"])
 async def test_windows_caps_alibi_and_experts_on_the_tuned_kernels(tmp_path, family):
     folder = tiny_checkpoint(tmp_path, family)
     with Engines(folder, HALVES, tuned=True) as engines:
@@ -58,6 +58,7 @@ def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, 
 async def test_a_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch):
     folder, attend = tiny_checkpoint(tmp_path, "mixtral"), cpu.attend
     monkeypatch.setattr(cpu, "attend", lambda *arguments: attend(*arguments) * 1.02)
+    monkeypatch.setattr(cpu, "group", lambda packed: None)  # so that nothing is compiled, or found in the cache
     with Engines(folder, [(0, 6)], **ON_CPU) as engines:
         assert "differs from the plain reference" in engines.report().plain_reason
         await assert_matches(engines, reference_model(folder))

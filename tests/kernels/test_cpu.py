@@ -41,6 +41,23 @@ def test_adapters_equal_the_reference(name, dtype):
     cases.check_adapters(cpu, name, dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros"])
+def test_a_group_gives_the_products_of_each_rows_experts(name, dtype):
+    torch.manual_seed(0)
+    matrices = [cases.random_matrix(name, 70, 136, dtype) for _ in range(5)]
+    if name == "plain":  # one that twelve bits cannot hold
+        matrices[1] = Matrix("none", matrices[1].codes * 2.0 ** torch.randint(-40, 40, (70, 136)))
+    packed = [cpu.pack(matrix, dtype, CPU) for matrix in matrices]
+    for rows, each in (0, 2), (1, 3), (7, 1), (150, 4):
+        x, choices = torch.randn(rows, 136).to(dtype), torch.randint(4, (each, rows)).T
+        expected = torch.stack([one(x) for one in packed], 1)[torch.arange(rows)[:, None], choices].flatten(0, 1)
+        for found, wanted in zip(cpu.group(packed)(x, choices), expected, strict=True):
+            cases.assert_close(found, wanted, dtype)
+    with pytest.raises(RuntimeError, match="expert that does not exist"):
+        cpu.group(packed)(x, choices + 2)
+
+
 def test_float16():
     cases.check_linear(cpu, "plain", (37, 75), ROWS, torch.float16)
     cases.check_attention(cpu, cases.ATTENTIONS["dim-80"], torch.float16)

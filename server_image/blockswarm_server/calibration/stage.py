@@ -142,7 +142,7 @@ def choose_kernels(architecture: Architecture, device: torch.device, tuned: bool
     except Exception as error:
         log.warning("Warning: using plain attention, which is slower, as the tuned one failed: %s", error)
         return reference
-    return cast(Kernels, SimpleNamespace(pack=reference.pack, attend=attend))
+    return cast(Kernels, SimpleNamespace(pack=reference.pack, group=reference.group, attend=attend))
 
 
 def _accumulate(hessian: Tensor, inputs: Tensor) -> None:

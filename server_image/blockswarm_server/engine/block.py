@@ -37,7 +37,7 @@ class Block(nn.Module):
         self.projections: list[Projection] = []
         self._products = Products()
         self._replace_linears(architecture, weights, device)
-        self.has_experts = bool(weights.experts)
+        self.experts = [module for module in self.layer.modules() if isinstance(module, Experts)]
         self._unused = {"alibi": None} if architecture.config.model_type == "bloom" else {}
         if self._unused:
             self.layer.self_attention = BloomAttention(self.layer.self_attention)
@@ -57,7 +57,7 @@ class Block(nn.Module):
         """Equal for blocks that one compiled program can run."""
         scales = [module.scaling for module in self.layer.modules() if hasattr(module, "scaling")]
         shapes = [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self.state.items()]
-        return repr((self.window, scales, shapes, [projection.names for projection in self.projections]))
+        return repr((self.window, scales, shapes, [projection.names for projection in self.projections], self.experts))
 
     def allocate(self, pages: int) -> None:
         shape = (pages, *self.cache.shape[1:])
@@ -123,4 +123,4 @@ class Block(nn.Module):
                 self.layer.set_submodule(name, Part(partial(self._products.part, projection, part)))
         if experts := experts_name(self.layer):
             packed = [(pack(gate_up), pack(down)) for gate_up, down in weights.experts]
-            self.layer.set_submodule(experts, Experts(packed, self.layer.get_submodule(experts).act_fn))
+            self.layer.set_submodule(experts, Experts(packed, self.layer.get_submodule(experts).act_fn, self.kernels))

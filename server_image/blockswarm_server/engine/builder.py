@@ -62,7 +62,7 @@ class Builder:
     def _tuned_block(self, index: int, weights: BlockWeights) -> Block:
         block = Block(self._architecture, index, weights, tuned_kernels(self._device), self._device)
         if block.kind not in self._programs:
-            if not block.has_experts:  # how tokens spread over experts is known only at run time
+            if all(experts.is_traceable for experts in block.experts):
                 block.programs = {
                     adapted: compile_block(block, self._architecture, adapted) for adapted in (False, True)
                 }
@@ -87,8 +87,8 @@ class Builder:
                 found, expected = (block.step(hidden, *layout).float() - hidden for block in (tuned, plain))
                 errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
                 # Rounding may send a token to another expert, so a mixture is judged by its typical row.
-                error = float(errors.median() if tuned.has_experts else errors.max())
-                if not error <= TOLERANCE[model.dtype] and (len(errors) > 2 or not tuned.has_experts):
+                error = float(errors.median() if tuned.experts else errors.max())
+                if not error <= TOLERANCE[model.dtype] and (len(errors) > 2 or not tuned.experts):
                     raise ArithmeticError(f"block {tuned.index} differs from the plain reference by {error:.2g}")
 
     def _give_up(self, error: Exception) -> None:

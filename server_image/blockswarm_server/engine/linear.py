@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from blockswarm_server.kernels import Kernels
+
 
 class _ThroughFrozen(torch.autograd.Function):
     """One backward for every format: the weights get no gradient, and are unpacked only while it is computed."""
@@ -84,20 +86,33 @@ class Part(nn.Module):
 
 
 class Experts(nn.Module):
-    """Sits where a mixture's fused experts were, with a packed matrix for each."""
+    """Sits where a mixture's fused experts were, with a packed matrix for each. They are not in `Block.state`."""
 
-    def __init__(self, packed: list[tuple[nn.Module, nn.Module]], activation: nn.Module) -> None:
+    def __init__(self, packed: list[tuple[nn.Module, nn.Module]], activation: nn.Module, kernels: Kernels) -> None:
         super().__init__()
-        self.gate_up = nn.ModuleList(Frozen(gate_up) for gate_up, _ in packed)
-        self.down = nn.ModuleList(Frozen(down) for _, down in packed)
+        self.gate_up, self.down = ([Frozen(matrix) for matrix in side] for side in zip(*packed, strict=True))
+        self.all_gate_up, self.all_down = map(kernels.group, zip(*packed, strict=True))
         self.activation = activation
 
+    @property
+    def is_traceable(self) -> bool:
+        return bool(self.all_gate_up and self.all_down)
+
     def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        if self.all_gate_up and self.all_down and not hidden.requires_grad:
+            outputs = self.all_down(self._gated(self.all_gate_up(hidden, choices)), choices.reshape(-1, 1))
+        else:
+            outputs = self._one_by_one(hidden, choices)
+        return (outputs.view(*choices.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
+
+    def _gated(self, both: Tensor) -> Tensor:
+        gate, up = both.chunk(2, dim=-1)
+        return self.activation(gate) * up
+
+    def _one_by_one(self, hidden: Tensor, choices: Tensor) -> Tensor:
         order = choices.flatten().argsort(stable=True)
         counts = choices.flatten().bincount().tolist()
         inputs = hidden[order // choices.shape[1]].split(counts)
         used = [expert for expert, count in enumerate(counts) if count]
-        gate, up = torch.cat([self.gate_up[expert](inputs[expert]) for expert in used]).chunk(2, dim=-1)
-        inner = (self.activation(gate) * up).split(counts)
-        outputs = torch.cat([self.down[expert](inner[expert]) for expert in used])
-        return (outputs[order.argsort()].view(*choices.shape, -1) * weights[..., None]).sum(1).to(hidden.dtype)
+        inner = self._gated(torch.cat([self.gate_up[expert](inputs[expert]) for expert in used])).split(counts)
+        return torch.cat([self.down[expert](inner[expert]) for expert in used])[order.argsort()]

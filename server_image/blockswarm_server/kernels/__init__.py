@@ -3,6 +3,7 @@
 `reference` defines what they compute. `cpu` and `cuda` compute the same, fast, and are imported only when chosen.
 """
 
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Protocol, cast
 
@@ -16,6 +17,8 @@ class Kernels(Protocol):
     """A module with these functions. Tuned ones trace as opaque ops, for any number of rows."""
 
     def pack(self, matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module: ...
+
+    def group(self, packed: Sequence[nn.Module]) -> nn.Module | None: ...
 
     def attend(
         self,

@@ -1,5 +1,6 @@
 """The kernels in plain PyTorch: what the tuned ones are checked against, and what serves when they cannot."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -47,6 +48,14 @@ class Packed(nn.Module):
 
 def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module:
     return Packed(matrix, dtype).to(device)
+
+
+def group(packed: Sequence[nn.Module]) -> nn.Module | None:
+    """One op for a mixture's matrices, or None if they are to be called one by one.
+
+    It takes `x`, [rows, in], and `choices`, [rows, k], and gives each row's product with each of its choices in turn.
+    """
+    return None
 
 
 def attention(

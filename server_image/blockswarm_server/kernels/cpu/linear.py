@@ -6,6 +6,7 @@ scale is applied to its sums. While a thread's tiles pass over one panel they pr
 memory and arithmetic overlap at every row count.
 """
 
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
@@ -79,40 +80,72 @@ def _ops(layout: Layout) -> Ops:
     return Ops(linear, transpose)
 
 
+class Run(NamedTuple):
+    """At most `BLOCK_ROWS` rows, and the matrix that multiplies them."""
+
+    rows: Value
+    source: Callable[[Value], Pointer]  # by the row's number in the run
+    target: Callable[[Value], Pointer]
+    panels: Pointer
+    panel_bytes: Value
+    strays: Pointer
+    layouts: Callable[[], Iterable[Layout]]  # emits its body for each that the matrix may have
+
+
 def kernel(layout: Layout, frame: op.Frame) -> None:
-    multiplier, tile_rows = layout.multiplier, layout.multiplier.tile[0]
-    x, weight, strays = (frame.tensor(dtype, 2) for dtype in (multiplier.dtype, torch.uint8, torch.int32))
-    outputs, group_units = frame.integer(), frame.integer() // UNIT
-    (rows, width), (panels, panel_bytes) = x.shape, weight.shape
-    units, blocks = ceil_div(width, UNIT), ceil_div(rows, BLOCK_ROWS)
+    dtype = layout.multiplier.dtype
+    x, weight, strays = (frame.tensor(each, 2) for each in (dtype, torch.uint8, torch.int32))
+    outputs, group = frame.integer(), frame.integer()
+    out, blocks = frame.result(dtype, x.shape[0], outputs), ceil_div(x.shape[0], BLOCK_ROWS)
+
+    def run(block: Value) -> Run:
+        top, bottom = share(block, blocks, x.shape[0])
+        rows = (lambda row: x.at(top + row)), (lambda row: out.at(top + row))
+        return Run(bottom - top, *rows, weight.data, weight.strides[0], strays.data, lambda: [layout])
+
+    products(layout, frame, x.shape, outputs, group, blocks, run)
+
+
+def products(
+    like: Layout,
+    frame: op.Frame,
+    shape: list[Value],
+    outputs: Value,
+    group: Value,
+    blocks: Value,
+    find: Callable[[Value], Run],
+) -> None:
+    """Multiplies `blocks` runs. `shape` has their rows in all, and their width."""
+    multiplier, tile_rows, (rows, width) = like.multiplier, like.multiplier.tile[0], shape
+    units, group_units, panels = ceil_div(width, UNIT), group // UNIT, ceil_div(outputs, like.columns)
     threads = minimum(frame.threads(), blocks * panels)
-    out = frame.result(multiplier.dtype, rows, outputs)
     spaced = units * UNIT + 2 * LANES  # so that no two threads write to one cache line
     copies = frame.scratch(multiplier.operand_dtype, threads, minimum(rows, BLOCK_ROWS), spaced)
 
     for thread in ir.parallel(threads):
-        totals = Pointer.on_stack(torch.float32, tile_rows * layout.columns)
+        totals = Pointer.on_stack(torch.float32, tile_rows * like.columns)
         start, stop = share(thread, threads, blocks * panels)
         for block in loop(start // panels, ceil_div(stop, panels)):
-            top, bottom = share(block, blocks, rows)
-            tiles = ceil_div(bottom - top, tile_rows)
+            run = find(block)
+            tiles, panel_bytes = ceil_div(run.rows, tile_rows), run.panel_bytes
             for tile in loop(0, tiles):
-                first, end = share(tile, tiles, bottom - top)
+                first, end = share(tile, tiles, run.rows)
                 for row in loop(first, end):
                     copy = copies.at(thread, first) + (row - first) * UNIT
-                    _copy_row(multiplier, x.at(top + row), width, copy, (end - first) * UNIT)
+                    _copy_row(multiplier, run.source(row), width, copy, (end - first) * UNIT)
 
             for panel in loop(maximum(start - block * panels, 0), minimum(stop - block * panels, panels)):
-                right, column = weight.at(panel), panel * layout.columns
+                right, column = run.panels + panel * panel_bytes, panel * like.columns
                 for tile in loop(0, tiles):
-                    first, end = share(tile, tiles, bottom - top)
+                    first, end = share(tile, tiles, run.rows)
                     ahead = right + select(tiles > 1, panel_bytes + panel_bytes * tile // tiles, LOOKAHEAD)
                     left = copies.at(thread, first)
-                    for height in ir.cases(end - first, tile_rows):
-                        _multiply(layout, height, left, right, strays.data, units, group_units, ahead, tiles, totals)
+                    for layout in run.layouts():
+                        for height in ir.cases(end - first, tile_rows):
+                            _multiply(layout, height, left, right, run.strays, units, group_units, ahead, tiles, totals)
                     for row in loop(first, end):
-                        source = totals + (row - first) * layout.columns
-                        _store_row(layout, source, out.at(top + row) + column, outputs - column)
+                        source = totals + (row - first) * like.columns
+                        _store_row(like, source, run.target(row) + column, outputs - column)
 
 
 def _copy_row(multiplier: Multiplier, row: Pointer, width: Value, copy: Pointer, stride: Value) -> None:

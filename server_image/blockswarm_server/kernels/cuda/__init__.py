@@ -10,5 +10,6 @@ Three rules hold for all of them:
 from blockswarm_server.kernels.cuda.attention import attend
 from blockswarm_server.kernels.cuda.linear import pack
 from blockswarm_server.kernels.cuda.lora import adapt
+from blockswarm_server.kernels.reference import group
 
-__all__ = ["adapt", "attend", "pack"]
+__all__ = ["adapt", "attend", "group", "pack"]

@@ -1,0 +1,120 @@
+"""A mixture's matrices as one op, which sorts the rows by expert itself, so that a block with experts can be traced.
+
+Each matrix stays where it was packed, and the op finds it through a table of addresses.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blockswarm_server.kernels.cpu import op
+from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, share, when
+from blockswarm_server.kernels.cpu.linear import BLOCK_ROWS, Run, products
+from blockswarm_server.kernels.cpu.panels import Layout
+from blockswarm_server.kernels.cpu.twelve import Twelve
+from blockswarm_server.kernels.cpu.vectors import Pointer
+
+PANELS, PANEL_BYTES, STRAYS, IS_TWELVE = range(4)  # an expert's line of the table
+
+
+def group(packed: Sequence[Any]) -> nn.Module | None:
+    """None for matrices of several formats."""
+    kinds = {(one.layout.format, one.layout.asymmetric, one.group) for one in packed}
+    return Group(packed) if len(kinds) == 1 else None
+
+
+class Group(nn.Module):
+    table: Tensor
+
+    def __init__(self, packed: Sequence[Any]) -> None:
+        super().__init__()
+        first = packed[0]
+        self.layout = Layout(first.layout.multiplier, first.layout.format, first.layout.asymmetric)
+        self.out, self.width, self.group = first.out, first.width, first.group
+        self._held = [(one.panels, one.strays) for one in packed]
+        lines = [
+            [one.panels.data_ptr(), one.panels.stride(0), one.strays.data_ptr(), isinstance(one.layout, Twelve)]
+            for one in packed
+        ]
+        self.register_buffer("table", torch.tensor(lines, dtype=torch.int64))
+
+    def extra_repr(self) -> str:
+        return f"{_variant(self.layout)}, {self.out} by {self.width} in groups of {self.group}"
+
+    def forward(self, x: Tensor, choices: Tensor) -> Tensor:
+        if x.dtype != self.layout.multiplier.dtype or x.shape[1:] != (self.width,):
+            raise ValueError(f"expected {self.layout.multiplier.dtype} [rows, {self.width}], not {x.dtype} {x.shape}")
+        return _op(self.layout)(op.unit_stride(x), choices.long(), self.table, self.out, self.group)
+
+
+def _variant(layout: Layout) -> str:
+    return f"{op.name_of(layout.multiplier.dtype)}_{layout.format}{'_asymmetric' * layout.asymmetric}"
+
+
+@op.once
+def _op(layout: Layout) -> op.Op:
+    return op.define(
+        f"experts_{_variant(layout)}",
+        "(Tensor x, Tensor choices, Tensor table, int out, int group) -> Tensor",
+        partial(kernel, layout),
+        lambda x, choices, table, out, group: x.new_empty(choices.shape[0] * choices.shape[1], out),
+    )
+
+
+def kernel(layout: Layout, frame: op.Frame) -> None:
+    x, choices, table = (
+        frame.tensor(layout.multiplier.dtype, 2),
+        frame.tensor(torch.int64, 2),
+        frame.tensor(torch.int64, 2),
+    )
+    outputs, group = frame.integer(), frame.integer()
+    (rows, each), experts = choices.shape, table.shape[0]
+    frame.refuse(~rows.equals(x.shape[0]), "each row needs its own choice of experts")
+    out = frame.result(layout.multiplier.dtype, rows * each, outputs)
+
+    # An expert's choices lie together in `order`. A block is its expert, and where it starts and ends there.
+    cursors, order = (frame.scratch(torch.int64, count).data for count in (experts, rows * each))
+    plan, blocks, filled = frame.scratch(torch.int64, rows * each, 3), Variable(0), Variable(0)
+
+    def chosen(choice: Value) -> Value:
+        return choices.at(choice // each, choice % each)[0]
+
+    for expert in loop(0, experts):
+        cursors[expert] = 0
+    for choice in loop(0, rows * each):
+        frame.refuse(~chosen(choice).is_index_below(experts), "a row chooses an expert that does not exist")
+        cursors[chosen(choice)] += 1
+    for expert in loop(0, experts):
+        count, cursors[expert] = cursors[expert], filled
+        for part in loop(0, parts := ceil_div(count, BLOCK_ROWS)):
+            entry, (top, bottom) = plan.at(blocks), share(part, parts, count)
+            entry[0], entry[1], entry[2] = expert, filled + top, filled + bottom
+            blocks.set(blocks + 1)
+        filled.set(filled + count)
+    for choice in loop(0, rows * each):
+        order[cursors[chosen(choice)]] = choice
+        cursors[chosen(choice)] += 1
+
+    def run(block: Value) -> Run:
+        expert, top, bottom = (plan.at(block)[field] for field in range(3))
+        line = table.at(expert)
+        places = (lambda row: x.at(order[top + row] // each)), (lambda row: out.at(order[top + row]))
+        panels, strays = (
+            Pointer((line + PANELS).pointer(), torch.uint8),
+            Pointer((line + STRAYS).pointer(), torch.int32),
+        )
+        return Run(bottom - top, *places, panels, line[PANEL_BYTES], strays, partial(_layouts, layout, line[IS_TWELVE]))
+
+    products(layout, frame, [rows * each, x.shape[1]], outputs, group, blocks.get(), run)
+
+
+def _layouts(layout: Layout, is_twelve: Value) -> Iterator[Layout]:
+    """Some of a mixture's bfloat16 matrices may not fit in twelve bits."""
+    with when(is_twelve.equals(0)):
+        yield layout
+    if layout.format == "none" and layout.multiplier.depth == 2:
+        with when(is_twelve.equals(1)):
+            yield Twelve(layout.multiplier, "none", False)

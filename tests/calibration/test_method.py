@@ -80,7 +80,7 @@ def test_each_block_sees_the_quantized_outputs_of_the_one_before_and_no_padding(
     for index in range(BLOCKS):
         inputs = model.model.layers[index].input_layernorm(torch.cat([each[index][0] for each in states]))
         own = [each for each in hessians[4 * index : 4 * index + 4] if len(each) == 64]
-        assert any(torch.allclose(each, inputs.T @ inputs, atol=1e-2) for each in own)
+        assert any(torch.allclose(each.cpu(), inputs.T @ inputs, atol=1e-2) for each in own)
 
 
 @torch.no_grad()

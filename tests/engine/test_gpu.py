@@ -40,6 +40,12 @@ async def test_every_family_equals_transformers_and_peft_in_one_batch(tmp_path, 
         await asyncio.gather(assert_matches(engines, plain), assert_matches(engines, adapted, adapter="one"))
 
 
+async def test_quantized_experts_equal_transformers(tmp_path):
+    folder = tiny_checkpoint(tmp_path, "qwen3_moe")
+    with tuned(folder, quantization="int4") as engines:
+        await assert_matches(engines, round_weights(reference_model(folder), "int4"), prompts=(1, 300))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("format", ["none", *FORMATS])
 async def test_sixteen_bits_are_as_near_to_float32_as_transformers_own(tiny_llama, format, dtype):

@@ -99,6 +99,22 @@ def check_linear(kernels, name, shape, row_counts, dtype, device="cpu"):
         assert_close(packed(_among_nans(x.to(device))), x.float() @ matrix.dense(torch.float32).T, dtype)
 
 
+def check_group(kernels, name, dtype, device="cpu"):
+    """The last expert is never chosen, and the first has weights of every magnitude that the dtype holds."""
+    torch.manual_seed(0)
+    matrices = [random_matrix(name, 70, 136, dtype) for _ in range(5)]
+    if name == "plain" and dtype != torch.float16:
+        matrices[0] = Matrix("none", matrices[0].codes * 2.0 ** torch.randint(-40, 40, (70, 136)))
+    packed = [kernels.pack(matrix, dtype, torch.device(device)) for matrix in matrices]
+    group, weights = kernels.group(packed), torch.stack([matrix.dense(torch.float32) for matrix in matrices])
+    for rows, each in (0, 2), (1, 3), (7, 1), (300, 4):
+        x, choices = torch.randn(rows, 136).to(dtype), torch.randint(4, (each, rows)).T
+        expected = torch.einsum("ri,rcoi->rco", x.float(), weights[choices]).flatten(0, 1)
+        for found, wanted in zip(group(x.to(device), choices.to(device)), expected, strict=True):
+            assert_close(found, wanted, dtype)
+    assert_close(packed[1](x.to(device)), x.float() @ weights[1].T, dtype)  # training calls them one by one
+
+
 def check_attention(kernels, case, dtype, device="cpu"):
     """Fills a cache of NaN through the kernels themselves, since a page's inside is theirs, then takes the step."""
     torch.manual_seed(0)

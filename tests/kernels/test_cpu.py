@@ -44,18 +44,13 @@ def test_adapters_equal_the_reference(name, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros"])
 def test_a_group_gives_the_products_of_each_rows_experts(name, dtype):
-    torch.manual_seed(0)
-    matrices = [cases.random_matrix(name, 70, 136, dtype) for _ in range(5)]
-    if name == "plain":  # one that twelve bits cannot hold
-        matrices[1] = Matrix("none", matrices[1].codes * 2.0 ** torch.randint(-40, 40, (70, 136)))
-    packed = [cpu.pack(matrix, dtype, CPU) for matrix in matrices]
-    for rows, each in (0, 2), (1, 3), (7, 1), (150, 4):
-        x, choices = torch.randn(rows, 136).to(dtype), torch.randint(4, (each, rows)).T
-        expected = torch.stack([one(x) for one in packed], 1)[torch.arange(rows)[:, None], choices].flatten(0, 1)
-        for found, wanted in zip(cpu.group(packed)(x, choices), expected, strict=True):
-            cases.assert_close(found, wanted, dtype)
+    cases.check_group(cpu, name, dtype)
+
+
+def test_a_group_refuses_an_expert_that_does_not_exist():
+    group = cpu.group([cpu.pack(cases.random_matrix("plain", 70, 136, torch.float32), torch.float32, CPU)])
     with pytest.raises(RuntimeError, match="expert that does not exist"):
-        cpu.group(packed)(x, choices + 2)
+        group(torch.randn(1, 136), torch.tensor([[1]]))
 
 
 def test_float16():

@@ -80,6 +80,11 @@ class TestKernels:
     def test_one_row_times_a_matrix_wider_than_a_tile(self, name, dtype):
         cases.check_linear(cuda, name, (11, 4160), [1], dtype, DEVICE)
 
+    @pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros"])
+    def test_a_group_gives_the_products_of_each_rows_experts(self, name):
+        for dtype in DTYPES if ON_GPU else [torch.float16]:
+            cases.check_group(cuda, name, dtype, DEVICE)
+
     @pytest.mark.parametrize("name", cases.ATTENTIONS)
     def test_attention_equals_the_reference(self, name):
         # The small tiles of float32 take the interpreter too long for every case.

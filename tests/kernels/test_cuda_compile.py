@@ -54,7 +54,9 @@ def multiply(dtype, format, rows, group=64, asymmetric=False):
     scales = torch.empty(128, 4096 // group)
     codes = torch.zeros(128, 4096, dtype=torch.int8)
     matrix = Matrix(format, codes, scales, group, scales.to(torch.int8) if asymmetric else None)
-    cuda.pack(matrix, dtype, torch.device("cpu"))(torch.zeros(rows, 4096, dtype=dtype))
+    packed, x = cuda.pack(matrix, dtype, torch.device("cpu")), torch.zeros(rows, 4096, dtype=dtype)
+    packed(x)
+    cuda.group([packed] * 4)(x, torch.zeros(rows, 2, dtype=torch.int64))
 
 
 def adapt(dtype, rows, slots=2, rank=16):
@@ -80,7 +82,7 @@ def test_kernels_compile_and_fit_in_shared_memory(pretend, capability, dtype, di
         attend(dtype, dim, rows, softcap=50.0 * (dim == 256), alibi=dim == 80)
         multiply(dtype, format, rows, asymmetric=format == "int8")
     adapt(dtype, 1)
-    names = {"_write", "_attend", "_merge", "_multiply", "_add", "_decode", "_expand"}
+    names = {"_write", "_attend", "_merge", "_multiply", "_add", "_decode", "_expand", "_list_pairs", "_multiply_pairs"}
     names |= {"_vector"} if dtype.itemsize == 2 else set()
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:

@@ -26,6 +26,7 @@ OPTIONS = {
     "size_asserts": False,
     "alignment_asserts": False,
     "compile_threads": 1,
+    "combo_kernels": True,  # on a GPU, one launch for the rope of queries and keys
     "cpp.dynamic_threads": True,
     "triton.autotune_pointwise": False,  # it would synchronize the device inside a request
 }

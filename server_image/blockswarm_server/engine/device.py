@@ -48,7 +48,7 @@ def claim(device: torch.device) -> None:
     torch.set_num_threads(max(1, int(min(torch.get_num_threads(), cpu_quota()))))
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
-    elif platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         for option, value in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)
 

@@ -62,7 +62,7 @@ class Holdings:
         """The first block's input, from token ids or hidden states."""
         parts: list[Tensor] = []
         for _, alike in groupby(inputs, key=lambda array: array.dtype):
-            part = Array.join(list(alike)).tensor().to(self.device)
+            part = Array.join(list(alike)).tensor().to(self.device, non_blocking=True)
             if not part.is_floating_point():
                 assert self.embeddings
                 first = sum(map(len, parts))

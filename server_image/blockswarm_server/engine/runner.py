@@ -1,6 +1,7 @@
 """Computes a batch of steps. Steps whose routes are cut differently share each block that they both pass."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
@@ -36,12 +37,13 @@ class Runner:
         self._holdings = holdings
         self.replays = Replays(holdings) if holdings.device.type == "cuda" else None
 
-    def run(self, batch: Batch) -> list[Outcome]:
+    def run(self, batch: Batch, meanwhile: Callable[[], None]) -> list[Outcome]:
+        """Calls `meanwhile` when a GPU has been given the blocks' work, and has yet to do it."""
         if not (crew := self._holdings.crew):
-            return self._run(batch)
+            return self._run(batch, meanwhile)
         crew.gather(batch.rows)
         try:
-            return self._run(batch)
+            return self._run(batch, meanwhile)
         finally:
             crew.dismiss()
 
@@ -50,7 +52,7 @@ class Runner:
             return self.replays.run(span, hidden, lines, layout)
         return self._holdings.run(span, hidden, *layout)
 
-    def _run(self, batch: Batch) -> list[Outcome]:
+    def _run(self, batch: Batch, meanwhile: Callable[[], None]) -> list[Outcome]:
         if batch.copies:
             sources, targets = torch.tensor(batch.copies, device=self._holdings.device).unbind(1)
             for block in self._holdings.blocks.values():
@@ -67,6 +69,7 @@ class Runner:
                 self._visit(group, segment.start)
             if passing:
                 self._advance(passing, segment)
+        meanwhile()
         outcomes = [outcome for group in groups.values() for outcome in self._leave(group)]
         if self.replays and not any(placed.step.output for placed in batch.steps):
             torch.cuda.current_stream().synchronize()  # so that this batch too is timed, and blamed, as itself

@@ -55,6 +55,7 @@ class Worker:
         self._turns, self._shares_device = turns, shares_device
         self._served: set[str] = set()  # digests of the adapters that the assignment names
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._unreported: tuple[Batch, list[Outcome], float] | None = None  # with the seconds that it took
         self._queued = 0
         self._due = math.inf  # when the present work will be overdue
         self._patience = STALL_SECONDS
@@ -173,6 +174,8 @@ class Worker:
         self._flush()
         if batch.steps:
             self._step(batch, now)
+        else:
+            self._report()
         self._sweep()
         if self._trainer.passes:
             self._train()
@@ -189,23 +192,32 @@ class Worker:
             adapters = {placed.call.adapter for placed in batch.steps if placed.call.adapter}
             if not adapters <= self.holdings.slots.keys():
                 self.holdings.seat([*self.holdings.slots, *adapters])
-            outcomes = self._runner.run(batch)
+            outcomes = self._runner.run(batch, meanwhile=self._report)
         except Exception as error:
+            self._report()
             self._fail([placed.call for placed in batch.steps], error)
             return
         seconds = time.monotonic() - started
         if not self._trainer.passes:
             self._turns.give_back(has_more=False)  # the next server is about to ask
-        self._on_done(outcomes)
-        self.scheduler.publish(batch)
+        self._unreported, goes_on = (batch, outcomes, seconds), False
         for call, outcome in outcomes:
             if isinstance(outcome, Result) and len(call.route) == 1 and (following := call.following(outcome)):
                 self.scheduler.submit(following, started + seconds)  # a route of one server needs no link
+                goes_on = True
+        if not (goes_on and self._runner.replays):  # else a GPU would idle while the replies are sent
+            self._report()
+        self.scheduler.publish(batch)
         for call, outcome in outcomes:
             if isinstance(outcome, Failure):
                 self.scheduler.end(call.session, outcome)
-        if self.meter:
-            self.meter.observe(batch, seconds)
+
+    def _report(self) -> None:
+        if self._unreported:
+            (batch, outcomes, seconds), self._unreported = self._unreported, None
+            self._on_done(outcomes)
+            if self.meter:
+                self.meter.observe(batch, seconds)
 
     def _train(self) -> None:
         call, _ = self._trainer.passes[0]

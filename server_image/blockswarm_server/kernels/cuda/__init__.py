@@ -3,13 +3,13 @@
 Three rules hold for all of them:
 - Each is an opaque op with a fake implementation, so a layer that calls it traces for any number of rows.
 - A launch depends on tensor shapes alone and never waits for the device, so a CUDA graph can replay it on new contents.
-- No kernel is specialized on a size that changes between steps. After a step of one row and a step of `STEP_TOKENS`
-  rows, with adapters if there will be any, nothing is left to compile.
+- No kernel is specialized on a size that changes between steps. Once each bucket of batch sizes has run, with
+  adapters if there will be any, nothing is left to compile.
 """
 
 from blockswarm_server.kernels.cuda.attention import attend
+from blockswarm_server.kernels.cuda.experts import group
 from blockswarm_server.kernels.cuda.linear import pack
 from blockswarm_server.kernels.cuda.lora import adapt
-from blockswarm_server.kernels.reference import group
 
 __all__ = ["adapt", "attend", "group", "pack"]

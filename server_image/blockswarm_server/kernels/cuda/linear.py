@@ -1,8 +1,8 @@
 """Products with a weight matrix. Activations keep their dtype in every format.
 
-Few rows are bound by memory, so a kernel decodes each tile of weights in registers and multiplies it there. Many rows
-are bound by arithmetic, so the matrix is decoded into scratch memory and cuBLAS multiplies it. Both see exactly the
-weights that `dense` returns, and neither uses atomics, so results repeat.
+One row goes to `vector`. Few rows are bound by memory too, so a kernel decodes each tile of weights in registers and
+multiplies it there. Many rows are bound by arithmetic, so the matrix is decoded into scratch memory and cuBLAS
+multiplies it. None uses atomics, so results repeat.
 """
 
 # Triton gives a meaning of its own to annotations on a kernel's parameters.
@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from blockswarm_server.kernels import reference
 from blockswarm_server.kernels.cuda import vector
-from blockswarm_server.kernels.cuda.card import await_inputs, card_of
+from blockswarm_server.kernels.cuda.card import card_of
 from blockswarm_server.kernels.matrix import NF4_VALUES, Matrix
 
 FUSED_ROWS = 128  # the most rows that the decoding product takes
@@ -77,33 +77,47 @@ def _decode(
     tl.store(out + outputs * WIDTH + inputs, tile, live & (inputs < WIDTH))
 
 
+@triton.jit
+def tile_product(
+    x, rows, live_rows, codes, scales, zeros, levels, outputs, live, first, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
+    BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    """Over `COLUMNS` columns from `first` on. It is [outputs, rows]: tensor cores want the long side on the left."""
+    sums = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)
+    for step in range((COLUMNS + BLOCK_IN - 1) // BLOCK_IN):
+        start = first + step * BLOCK_IN
+        inputs = start + tl.arange(0, BLOCK_IN)
+        if scales is None:
+            tile = tl.load(codes + outputs * WIDTH + inputs[None, :], live & (inputs < WIDTH)[None, :], 0.0)
+        else:
+            tile = _weights(
+                codes, scales, zeros, levels, outputs, live, start, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN
+            )
+        activations = tl.load(x + rows * WIDTH + inputs[:, None], live_rows & (inputs < WIDTH)[:, None], 0.0)
+        sums = tl.dot(tile.to(activations.dtype), activations, sums, input_precision="ieee")
+    return sums
+
+
 @triton.jit(do_not_specialize=["count"])
 def _multiply(
     x, parts, count, codes, scales, zeros, levels, height,
     FORMAT: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_ROWS: tl.constexpr, SHARE: tl.constexpr,
-    launch_pdl: tl.constexpr,
 ):  # fmt: skip
     """Fills `parts` [rows, splits, out] with the products over each `SHARE` of the columns."""
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[None, :]
     outputs = (tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)).to(tl.int64)[:, None]
     split, live = tl.program_id(2), outputs < height
-    await_inputs(launch_pdl)
-    sums = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)  # transposed: tensor cores want the long side on the left
-    for step in range(SHARE // BLOCK_IN):
-        start = split * SHARE + step * BLOCK_IN
-        tile = _weights(
-            codes, scales, zeros, levels, outputs, live, start, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN
-        )
-        inputs = start + tl.arange(0, BLOCK_IN)[:, None]
-        activations = tl.load(x + rows * WIDTH + inputs, (rows < count) & (inputs < WIDTH), 0.0)
-        sums = tl.dot(tile.to(activations.dtype), activations, sums, input_precision="ieee")
+    sums = tile_product(
+        x, rows, rows < count, codes, scales, zeros, levels, outputs, live, split * SHARE,
+        SHARE, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN, BLOCK_ROWS,
+    )  # fmt: skip
     tl.store(parts + (rows * tl.num_programs(2) + split) * height + outputs, sums, live & (rows < count))
 
 
 @triton.jit
-def _add(parts, out, height, SPLITS: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
-    await_inputs(launch_pdl)
+def _add(parts, out, height, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
     row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
@@ -111,7 +125,7 @@ def _add(parts, out, height, SPLITS: tl.constexpr, BLOCK: tl.constexpr, launch_p
     tl.store(out + row * height + outputs, sums, outputs < height)
 
 
-def _run(group: int, width: int, block_in: int) -> int:
+def scale_run(group: int, width: int, block_in: int) -> int:
     """The longest aligned run of a tile's columns that lies within one group."""
     return block_in if group >= width else math.gcd(group, block_in)
 
@@ -122,7 +136,7 @@ def decode(
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     height, block_out, block_in = len(codes), 16, 256
-    out, run = codes.new_empty(height, width, dtype=dtype), _run(group, width, block_in)
+    out, run = codes.new_empty(height, width, dtype=dtype), scale_run(group, width, block_in)
     _decode[triton.cdiv(height, block_out), triton.cdiv(width, block_in)](
         out, codes, scales, zeros, levels, height, format, width, group, run, block_out, block_in
     )
@@ -158,10 +172,10 @@ def multiply(
     parts, out = x.new_empty(rows, splits, height, dtype=torch.float32), x.new_empty(rows, height)
     _multiply[triton.cdiv(rows, block_rows), tiles, splits](
         x.contiguous(), parts, rows, codes, scales, zeros, levels, height,
-        format, width, group, _run(group, width, block_in), block_out, block_in, block_rows, share,
-        num_stages=3, launch_pdl=card.launches_early,
+        format, width, group, scale_run(group, width, block_in), block_out, block_in, block_rows, share,
+        num_stages=3,
     )  # fmt: skip
-    _add[rows, triton.cdiv(height, 512)](parts, out, height, splits, 512, launch_pdl=card.launches_early)
+    _add[rows, triton.cdiv(height, 512)](parts, out, height, splits, 512)
     return out
 
 
@@ -193,8 +207,4 @@ class Packed(reference.Packed):
 
 
 def pack(matrix: Matrix, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    packed = Packed(matrix, dtype).to(device)
-    if device.type == "cuda":  # compile for each range of rows now: an expert may see none of them in a warm-up
-        for rows in (1, 2, FUSED_ROWS, FUSED_ROWS + 1):
-            packed(torch.zeros(rows, packed.width, dtype=dtype, device=device))
-    return packed
+    return Packed(matrix, dtype).to(device)

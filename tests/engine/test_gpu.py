@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from blockswarm import AutoDistributedModelForCausalLM
+from blockswarm.protocol import Span
 from tests.engine.oracle import assert_matches, local_logits, random_tokens, swarm_logits
 from tests.engine.test_quantization import FORMATS, round_weights
 from tests.support.adapters import peft_adapter
@@ -38,6 +39,17 @@ async def test_every_family_equals_transformers_and_peft_in_one_batch(tmp_path, 
         plain = reference_model(folder)
         await assert_matches(engines, plain, prompts=(1, 30, 300), more=20)
         await asyncio.gather(assert_matches(engines, plain), assert_matches(engines, adapted, adapter="one"))
+
+
+async def test_blocks_load_and_are_captured_while_others_serve(tiny_llama):
+    model = reference_model(tiny_llama)
+    with tuned(tiny_llama, [(0, 3), (3, 6)]) as engines:
+        moving = asyncio.ensure_future(asyncio.to_thread(engines.assign, 0, (0, 6)))
+        while not moving.done():
+            await assert_matches(engines, model, more=20)
+        await assert_matches(engines, model, more=20)  # through a route that is cut inside the span
+        engines.cuts = [Span(0, 6)]
+        await assert_matches(engines, model, more=20)
 
 
 async def test_quantized_experts_equal_transformers(tmp_path):

@@ -82,10 +82,10 @@ def shared(tiny_llama):
 async def test_requests_outlive_a_batch_that_runs_out_of_memory(shared, tiny_llama, monkeypatch):
     run, failures = Runner.run, [torch.OutOfMemoryError()]
 
-    def fail_once(*arguments, **options):
+    def fail_once(*arguments):
         if failures:
             raise failures.pop()
-        return run(*arguments, **options)
+        return run(*arguments)
 
     monkeypatch.setattr(Runner, "run", fail_once)
     await assert_matches(shared, reference_model(tiny_llama))

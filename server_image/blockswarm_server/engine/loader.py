@@ -79,7 +79,7 @@ class Loader:
             self.warm = self._holdings.span if self.worker.meter else NO_BLOCKS
             self._on_change()
         if is_current() and span.size:
-            self.worker.call(self.worker.warm_up)
+            self.worker.warm_up()
             self.warm = span
             log.info("serving blocks %s of %s", span, self.model.name)
 

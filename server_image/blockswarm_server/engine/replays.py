@@ -1,11 +1,12 @@
 """Decides which batches get CUDA graphs, and keeps them while the tensors that they point to last.
 
-The whole held span is recorded before it serves. A route that is cut inside it is recorded a bucket at a time, as each
-proves common, so that no pause is longer than one capture.
+The whole held span is recorded when it has loaded. A route that is cut inside it gets a graph for each bucket that
+proves common. Batches run between captures, so no pause is longer than one.
 """
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -33,10 +34,10 @@ class Replays:
         self._failed = False
         holdings.watchers.append(self._forget)
 
-    def prepare(self) -> None:
-        for adapted in {False, bool(self._holdings.slots)}:
-            for bucket in sorted([*DECODING, *PROMPTING], reverse=True):  # so that each fits in the memory of the first
-                self._capture((self._holdings.span, adapted), bucket)
+    def captures(self) -> list[Callable[[], None]]:
+        """Those of the whole span. The largest come first, so that the others fit in their memory."""
+        buckets, span = sorted([*DECODING, *PROMPTING], reverse=True), self._holdings.span
+        return [partial(self._capture, (span, adapted), bucket) for adapted in (False, True) for bucket in buckets]
 
     def run(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
         key = (span, layout.slots is not None)
@@ -50,7 +51,8 @@ class Replays:
 
     def _capture(self, key: Key, bucket: Bucket) -> None:
         (span, adapted), holdings, model = key, self._holdings, self._holdings.architecture
-        if self._failed or not all(holdings.blocks[index].programs for index in span.blocks):
+        compiled = all(holdings.blocks[index].programs for index in span.blocks)
+        if self._failed or not compiled or (adapted and not holdings.slots):
             return
         try:
             if key not in self._graphs and len(self._graphs) < MAX_RECORDINGS:

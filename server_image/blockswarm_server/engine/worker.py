@@ -78,6 +78,12 @@ class Worker:
         self.post(run)
         return future.result()
 
+    def warm_up(self) -> None:
+        """Prepares the held span, in pieces between which batches run."""
+        for capture in self._runner.replays.captures() if self._runner.replays else ():
+            self.call(capture)
+        self.call(self._measure)
+
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join(timeout=5)
@@ -133,9 +139,7 @@ class Worker:
         self._served = {adapter.digest for adapter in adapters}
         self.holdings.seat([*self.holdings.slots, *self._served])
 
-    def warm_up(self) -> None:
-        if self._runner.replays:
-            self._runner.replays.prepare()
+    def _measure(self) -> None:
         self.meter = self.meter or Meter(self.holdings, self._runner)
         self.scheduler.cost = None if self._shares_device else self.meter.block_seconds
         self._patience = STALL_SECONDS + self.meter.slowest_batch_seconds
@@ -192,7 +196,7 @@ class Worker:
             adapters = {placed.call.adapter for placed in batch.steps if placed.call.adapter}
             if not adapters <= self.holdings.slots.keys():
                 self.holdings.seat([*self.holdings.slots, *adapters])
-            outcomes = self._runner.run(batch, meanwhile=self._report)
+            outcomes = self._runner.run(batch, self._report)
         except Exception as error:
             self._report()
             self._fail([placed.call for placed in batch.steps], error)

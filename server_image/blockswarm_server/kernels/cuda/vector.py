@@ -24,9 +24,9 @@ def _words(starts, first, STRIDE: tl.constexpr, RUNS: tl.constexpr, BLOCK_RUNS: 
     runs = first + index // 4
     words = tl.load(starts + (runs * STRIDE + index % 4), runs < RUNS, 0)
     even, odd = tl.split(tl.reshape(words, [words.shape[0], BLOCK_RUNS, 2, 2]))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    return a, b, c, d
 
 
 @triton.jit

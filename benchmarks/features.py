@@ -174,12 +174,12 @@ def adapters(model: Model) -> Iterator[Row]:
 
 
 @contextmanager
-def random_adapters(model: Model) -> Iterator[list[dict[str, str]]]:
+def random_adapters(model: Model, count: int = ADAPTERS) -> Iterator[list[dict[str, str]]]:
     """On every linear layer of every block."""
     config = LoraConfig(r=RANK, target_modules="all-linear")
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(model.name, dtype="bfloat16"), config)
     with TemporaryDirectory(prefix="blockswarm-benchmark-") as folder:
-        sources = [{"name": f"lora-{index}", "source": str(Path(folder, str(index)))} for index in range(ADAPTERS)]
+        sources = [{"name": f"lora-{index}", "source": str(Path(folder, str(index)))} for index in range(count)]
         for source in sources:
             for weight in adapted.parameters():
                 if weight.requires_grad:

@@ -1,0 +1,51 @@
+"""Times what users call, through each interface, on small and large inputs, beside local transformers in bf16.
+
+A cell has the seconds of the whole call, and how many times faster that is than the baseline. The cells of a row take
+turns. Quick rows are warmed up and give a median; a row that takes seconds runs once.
+"""
+
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from contextlib import closing
+from statistics import median
+
+from benchmarks import calls, commands
+from benchmarks.calls import INTERFACES, Job
+from benchmarks.features import timed
+from benchmarks.model import DEFAULT, Model
+from benchmarks.processes import unwind_on_sigterm
+
+GROUPS = {
+    group.__name__: group
+    for group in (calls.generation, calls.scoring, calls.training, calls.mixture, commands.starts, commands.calibration)
+}
+QUICK_SECONDS, ROUNDS = 0.7, 3
+
+
+def measure(job: Job) -> str:
+    samples = {side: [timed(work)] for side, work in job.sides.items()}
+    quick = [side for side in samples if samples[side][0] < QUICK_SECONDS] if job.repeatable else []
+    for _ in range(ROUNDS):
+        for side in quick:
+            samples[side].append(timed(job.sides[side]))
+    seconds = {side: median(values[1:] or values) for side, values in samples.items()}
+    base = seconds.pop("baseline")
+    cells = [f"{seconds[side]:.3g} ({base / seconds[side]:.2g}x)" if side in seconds else "" for side in INTERFACES]
+    return f"| {' | '.join([job.name, f'{base:.3g}', *cells])} |"
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT, help="a Llama-family model")
+    parser.add_argument("--rows", nargs="+", default=list(GROUPS), choices=GROUPS)
+    args = parser.parse_args()
+    unwind_on_sigterm()
+    model = Model.load(args.model)
+    print(f"| Seconds | Baseline | {' | '.join(INTERFACES.values())} |\n{'|---' * (2 + len(INTERFACES))}|")
+    for name in args.rows:
+        with closing(GROUPS[name](model)) as jobs:
+            for job in jobs:
+                print(measure(job), flush=True)
+
+
+if __name__ == "__main__":
+    main()

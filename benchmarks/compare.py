@@ -25,6 +25,7 @@ from benchmarks.workloads import SHORT_PROMPT, WORKLOADS, Figure, System
 
 OURS = "blockswarm, 2 servers"
 UNSPLIT = "blockswarm, 1 server"
+LIMIT = "the host's limit"
 PEERS = ["petals", "llamacpp-rpc", "llamacpp", "transformers"]
 ROWS = [*WORKLOADS, "splitting", "start"]
 DEFAULT_ROWS = ["one-stream", "16-streams", "first-token", "tuning", "splitting", "start"]
@@ -99,7 +100,7 @@ def summarize(samples: Samples, bounds: dict[Figure, float]) -> list[dict]:
     """`ratio` is how many times better we are. Beside a limit it is the share of that limit which we reach."""
     rows = []
     for figure, by_system in samples.items():
-        with_limit = by_system | ({"the host's limit": [bounds[figure]]} if figure in bounds else {})
+        with_limit = by_system | ({LIMIT: [bounds[figure]]} if figure in bounds else {})
         for system, values in with_limit.items():
             ratio = figure.advantage(median(by_system[OURS]), median(values))
             row = {"work": figure.name, "unit": figure.unit, "system": system, "median": median(values)}

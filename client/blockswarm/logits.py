@@ -35,7 +35,7 @@ class Recycler:
         if buffer is None or len(buffer) < size:
             buffer = torch.empty(size, dtype=torch.uint8).numpy()
         weakref.finalize(lent := buffer[:size], self._free.append, buffer)
-        return like.new_empty(0).set_(torch.from_numpy(lent).untyped_storage(), 0, shape)
+        return like.new_empty(0).set_(torch.from_numpy(lent).untyped_storage()).resize_(shape)
 
 
 def target_logprobs(logits: Tensor, targets: Tensor, memory: Recycler | None = None) -> Tensor:

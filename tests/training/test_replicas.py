@@ -45,7 +45,9 @@ async def test_a_faster_route_takes_more_and_only_a_lost_route_s_pieces_go_forwa
     forwards = [Forward(index, Array.of_tokens([1]), []) for index in range(40)]
     tape = Tape(Routes([fast, slow, spare]), RouteRequest(), forwards, depth=2, timeout=60)
     in_order = [Result(tokens=[index]) for index in range(40)]
-    assert await tape.forward(routes=2) == in_order
+    done = []
+    assert await tape.forward(routes=2, on_done=done.append) == in_order
+    assert sorted(done) == list(range(40))
     assert (fast.done[Forward], slow.done[Forward]) == (30, 10)
     slow.close()
     assert await tape.backward([Backward(index) for index in range(40)]) == in_order

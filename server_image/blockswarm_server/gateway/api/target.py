@@ -5,6 +5,7 @@ no answer mixes two, and none is read with another version's tokenizer.
 """
 
 import asyncio
+import gc
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,6 +57,9 @@ class Backend:
                 self._vocabularies[info] = await asyncio.to_thread(Vocabulary, info, folder)
                 if len(self._vocabularies) > KEPT_VOCABULARIES:
                     del self._vocabularies[next(iter(self._vocabularies))]
+                    gc.unfreeze()
+                    gc.collect()
+                gc.freeze()  # a tokenizer brings transformers in, and a collection that walked it would pause streams
             return self._vocabularies[info]
 
 

@@ -18,8 +18,10 @@ from blockswarm_operator.status import LastServed
 from blockswarm_operator.versions import Version, pinned
 
 
-def record(current: Version, spec: Spec) -> LastServed | None:
-    if not (current.model and current.complete):
+def record(current: Version, spec: Spec, pools: Sequence[Pool], last: LastServed | None) -> LastServed | None:
+    """None unless the spec is known to work: while older pods serve the same weights, its template may be at fault."""
+    unproven = last and last.version == weights_version(spec) and any(pool.stale for pool in pools)
+    if unproven or not (current.model and current.complete):
         return None
     text = spec.model_dump_json(by_alias=True, exclude={"gateway", "rebalancing", "rollout"}, exclude_defaults=True)
     return LastServed(spec=text, version=weights_version(spec), commit=current.model.commit, dtype=current.model.dtype)

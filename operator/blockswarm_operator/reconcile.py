@@ -45,7 +45,8 @@ def reconcile(observation: Observation, memory: Memory, now: float) -> Outcome:
     creations = swarm.creations(memory.creations)
 
     status = summarize(swarm, departures.held, last, now - memory.rate_shown_at >= RATE_SECONDS, weights.verdicts)
-    served = record(swarm.current, observation.spec) or (None if departures.ends_fallback else last.last_served)
+    kept = None if departures.ends_fallback else last.last_served
+    served = record(swarm.current, observation.spec, swarm.pools, kept) or kept
     status = status.model_copy(update={"calibration": weights.result, "last_served": served})
     events += [*map(wording.plan_event, plans), *_warnings(last, status)]
     steps = (*_pod_steps(swarm, memory), *creations, *weights.steps, *events)

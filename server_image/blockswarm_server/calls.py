@@ -1,5 +1,7 @@
 """Work on its way through a route, as gateways and servers exchange it."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -24,13 +26,13 @@ class Call(Message, frozen=True):
     route: tuple[Hop, ...] = ()  # all the hops, if the servers are to take the steps that `work` promises
 
     def following(self, result: Result) -> "Call | None":
-        """The next promised step, from the first hop on. It is answered under the same id."""
+        """The next promised step, from the first hop on. It is answered under the same id, and its gateway times it."""
         step = self.work
         if not (self.route and result.tokens and type(step) is Step and type(step.output) is Sample):
             return None
         ahead, inputs = step.output.ahead - 1, Array.of_tokens(result.tokens)
         work = Step(step.sequence, step.position + step.inputs.rows, inputs, replace(step.output, ahead=ahead))
-        return replace(self, hops=self.route, work=work, route=self.route if ahead else ())
+        return replace(self, hops=self.route, work=work, route=self.route if ahead else (), timeout=math.inf)
 
 
 class Reply(Message, frozen=True):

@@ -110,3 +110,15 @@ def test_a_swarm_that_can_get_no_stand_in_goes_on_to_the_new_weights(obstacle, s
         cluster.refuses = lambda spec: spec.quantization.type == "none"
     assert cluster.run(200).whole
     assert len(cluster.settle().processes) == 2
+
+
+def test_a_stand_in_is_not_made_from_a_template_that_never_ran():
+    cluster = halves()
+    cluster.refuses = lambda spec: spec.servers.cache_tokens == 4096
+    cluster.edit(servers={"cacheTokens": 4096})
+    cluster.run(60)
+    cluster.edit(servers={"cacheTokens": None}, **CALIBRATED)
+    cluster.run(60)
+    cluster.lose(cluster["server-1"])
+    cluster.run(300)
+    assert cluster.whole

@@ -52,6 +52,11 @@ async def test_blocks_load_and_are_captured_while_others_serve(tiny_llama):
         await assert_matches(engines, model, more=20)
 
 
+async def test_a_short_context_is_served_to_its_end(tiny_llama):
+    with tuned(tiny_llama, max_context=512) as engines:
+        await assert_matches(engines, reference_model(tiny_llama), prompts=(508,), more=4)
+
+
 async def test_quantized_experts_equal_transformers(tmp_path):
     folder = tiny_checkpoint(tmp_path, "qwen3_moe")
     with tuned(folder, quantization="int4") as engines:

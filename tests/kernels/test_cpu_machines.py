@@ -78,10 +78,10 @@ def test_code_is_compiled_once_for_each_source_and_cpu(builds, monkeypatch):
     assert len(builds) == 3
 
 
-@pytest.mark.parametrize(("variable", "inside"), [("XDG_CACHE_HOME", "blockswarm/kernels"), ("NUMBA_CACHE_DIR", "")])
-def test_the_cache_follows_the_users_cache_folder_or_the_first_releases_variable(
-    tmp_path, monkeypatch, variable, inside
-):
+@pytest.mark.parametrize(
+    ("variable", "inside"), [("XDG_CACHE_HOME", "blockswarm/kernels"), ("BLOCKSWARM_KERNEL_CACHE_DIR", "")]
+)
+def test_the_cache_follows_the_users_cache_folder_or_its_own_variable(tmp_path, monkeypatch, variable, inside):
     monkeypatch.setenv(variable, str(tmp_path))
     answer(1)
     assert [path.parent for path in tmp_path.rglob("*.kernel")] == [tmp_path / inside]

@@ -46,4 +46,4 @@ def lay_out(lines: Sequence[Line]) -> Layout:
 
 def scratch_lines(count: int, rows: int, position: int = 0, slot: int = -1) -> list[Line]:
     """Lines that cost what real ones would, and touch no sequence's cache."""
-    return [Line(position, rows, [SCRATCH_PAGE] * (1 + (position + rows) // PAGE_TOKENS), slot)] * count
+    return [Line(position, rows, [SCRATCH_PAGE] * -(-(position + rows) // PAGE_TOKENS), slot)] * count

@@ -36,6 +36,8 @@ class Footprint:
         outside = sum(weight.numel() for weight in architecture.skeleton.base_model.parameters())
         outside -= sum(weight.numel() for weight in architecture.layers.parameters())
         rope = 4 * architecture.max_context * architecture.head_dim * item
+        # CUDA graphs keep the scratch memory in which long batches decode a matrix, or two that are joined.
+        decoded = max(map(prod, linears(architecture.layers[0]).values())) * 2 * item if format != "none" else 0
         return cls(
             blocks=architecture.blocks,
             max_context=architecture.max_context,
@@ -44,7 +46,7 @@ class Footprint:
             adapter_rank=rank_bytes(architecture),
             embeddings=outside * item,
             head=head,
-            transient=max(total * item, STEP_TOKENS * architecture.vocab_size * 12) + rope,
+            transient=max(total * item, STEP_TOKENS * architecture.vocab_size * 12) + rope + decoded,
         )
 
     def cache_tokens(self, memory: int, max_blocks: int | None = None) -> int:

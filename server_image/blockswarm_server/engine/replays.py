@@ -31,6 +31,7 @@ class Replays:
         self._holdings = holdings
         self._graphs: dict[Key, Graphs] = {}
         self._steps: Counter[tuple[Key, Bucket]] = Counter()
+        self._record = recorder(holdings.device)  # one pool for all, since a replay's result is copied at once
         self._failed = False
         holdings.watchers.append(self._forget)
 
@@ -58,7 +59,7 @@ class Replays:
             if key not in self._graphs and len(self._graphs) < MAX_RECORDINGS:
                 like = torch.empty(0, model.hidden_size, dtype=model.dtype, device=holdings.device)
                 pages = -(-model.max_context // PAGE_TOKENS)
-                self._graphs[key] = Graphs(partial(holdings.run, span), like, pages, adapted, recorder(like.device))
+                self._graphs[key] = Graphs(partial(holdings.run, span), like, pages, adapted, self._record)
             if (graphs := self._graphs.get(key)) and bucket not in graphs.replays:
                 graphs.capture(bucket)
         except RuntimeError:
@@ -68,3 +69,5 @@ class Replays:
     def _forget(self, adapters_only: bool) -> None:
         self._graphs = {key: graphs for key, graphs in self._graphs.items() if adapters_only and not key[1]}
         self._steps.clear()
+        if not self._graphs:  # a pool ends with its last graph
+            self._record = recorder(self._holdings.device)

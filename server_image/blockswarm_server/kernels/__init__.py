@@ -1,4 +1,4 @@
-"""The three operations that a block spends its time in, each with a plain PyTorch reference.
+"""The operations that a block spends its time in, each with a plain PyTorch reference.
 
 `reference` defines what they compute. `cpu` and `cuda` compute the same, fast, and are imported only when chosen.
 """

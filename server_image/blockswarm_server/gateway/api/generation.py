@@ -24,7 +24,7 @@ from blockswarm_server.gateway.api.target import Target
 from blockswarm_server.gateway.api.transcript import Transcript
 
 STREAMS_PER_REPLICA = 64  # of one request at a time
-LONGEST_LEAD = 63  # steps that servers take by themselves; the prefix cache gets their pages only afterwards
+LONGEST_LEAD = 63  # steps that servers take by themselves; their pages reach the prefix cache only with a later step
 DRAW_STRIDE = 0x9E3779B97F4A7C15  # keeps the draws of one seed apart from those of its neighbours
 
 Update = Start | Token | End

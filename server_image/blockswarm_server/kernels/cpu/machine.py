@@ -42,8 +42,12 @@ class Cpu:
 def host() -> Cpu:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    name = _setting("CPU_NAME") or llvm.get_host_cpu_name()
-    cpu = Cpu(llvm.get_process_triple(), name, _setting("CPU_FEATURES") or llvm.get_host_cpu_features().flatten())
+    name = os.environ.get("BLOCKSWARM_KERNEL_CPU_NAME") or llvm.get_host_cpu_name()
+    cpu = Cpu(
+        llvm.get_process_triple(),
+        name,
+        os.environ.get("BLOCKSWARM_KERNEL_CPU_FEATURES") or llvm.get_host_cpu_features().flatten(),
+    )
     if cpu.triple.startswith("x86") and not cpu.has("f16c"):
         raise RuntimeError(f"the tuned kernels need an x86 CPU with F16C, which {name} lacks")
     return cpu
@@ -79,14 +83,9 @@ def load(source: str, symbols: dict[str, int]) -> llvm.ExecutionEngine:
     return engine
 
 
-def _setting(name: str) -> str | None:
-    """The second prefix is the one that the first release documented."""
-    return os.environ.get(f"BLOCKSWARM_KERNEL_{name}") or os.environ.get(f"NUMBA_{name}")
-
-
 def _cached(source: str, cpu: Cpu) -> bytes:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(_setting("CACHE_DIR") or caches / "blockswarm" / "kernels")
+    folder = Path(os.environ.get("BLOCKSWARM_KERNEL_CACHE_DIR") or caches / "blockswarm" / "kernels")
     path = folder / f"{sha256(f'{llvm.llvm_version_info} {cpu} {source}'.encode()).hexdigest()}.kernel"
     try:
         stored = path.read_bytes()

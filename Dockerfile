@@ -51,6 +51,8 @@ RUN pip install --no-deps /opt/install/*.whl
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 # Blocks come and go in a running server, which would otherwise fragment the GPU's memory.
 ENV PYTORCH_ALLOC_CONF=expandable_segments:True
+# Idle OpenMP threads would spin for milliseconds, on the cores and the quota that the next batch needs.
+ENV GOMP_SPINCOUNT=10000
 USER 10001
 # An init process passes SIGTERM on even before Python handles it, and reaps hivemind's children.
 ENTRYPOINT ["catatonit", "--", "blockswarm"]

@@ -16,6 +16,8 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from benchmarks import ours
 from benchmarks.limits import Host, limits
 from benchmarks.model import DEFAULT, Model
@@ -26,7 +28,7 @@ from benchmarks.workloads import SHORT_PROMPT, WORKLOADS, Figure, System
 OURS = "blockswarm, 2 servers"
 UNSPLIT = "blockswarm, 1 server"
 LIMIT = "the host's limit"
-PEERS = ["petals", "llamacpp-rpc", "llamacpp", "transformers"]
+PEERS = ["petals", "petals-all-cores", "llamacpp-rpc", "llamacpp", "transformers"]
 ROWS = [*WORKLOADS, "splitting", "start"]
 DEFAULT_ROWS = ["one-stream", "16-streams", "first-token", "tuning", "splitting", "start"]
 START = Figure("Warm start, to a first token", "s")
@@ -57,9 +59,10 @@ def entrants(model: Model, quantization: str, peers: list[str], rows: set[str]) 
     chosen = [Entrant(OURS, partial(ours.start, model, quantization, servers=2), every)]
     if "splitting" in rows:
         chosen.append(Entrant(UNSPLIT, partial(ours.start, model, quantization, servers=1), frozenset({"one-stream"})))
-    gguf = llamacpp.FORMATS[quantization]
+    gguf, cores = llamacpp.FORMATS[quantization], torch.get_num_threads()
     known = {
-        "petals": Entrant("Petals, 2 servers, bf16", partial(petals.start, model), every),
+        "petals": Entrant("Petals, half the cores each", partial(petals.start, model, max(1, cores // 2)), every),
+        "petals-all-cores": Entrant("Petals, all cores each", partial(petals.start, model, cores), every),
         "llamacpp-rpc": Entrant(
             f"llama.cpp, 2 RPC servers, {gguf}", partial(llamacpp.start, model, gguf, 2), inference
         ),
@@ -71,10 +74,11 @@ def entrants(model: Model, quantization: str, peers: list[str], rows: set[str]) 
 
 def measure(field: list[Entrant], model: Model, rounds: int) -> Samples:
     samples: Samples = defaultdict(lambda: defaultdict(list))
-    if "start" in field[0].rows:
-        progress("Filling the caches of weights and compiled kernels")
-        with field[0].start():
-            pass
+    for entrant in field:
+        if "start" in entrant.rows:
+            progress(f"Filling the caches of {entrant.name}")
+            with entrant.start():
+                pass
     with ExitStack() as stack:
         systems, starts = {}, {}
         for entrant in field:

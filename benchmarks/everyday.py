@@ -1,7 +1,7 @@
 """Times what users call, through each interface, on small and large inputs, beside local transformers in bf16.
 
 A cell has the seconds of the whole call, and how many times faster that is than the baseline. The cells of a row take
-turns. Quick rows are warmed up and give a median; a row that takes seconds runs once.
+turns. A row with a quick cell is warmed up and gives medians; any other runs once.
 """
 
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
@@ -23,10 +23,10 @@ QUICK_SECONDS, ROUNDS = 0.7, 3
 
 def measure(job: Job) -> str:
     samples = {side: [timed(work)] for side, work in job.sides.items()}
-    quick = [side for side in samples if samples[side][0] < QUICK_SECONDS] if job.repeatable else []
-    for _ in range(ROUNDS):
-        for side in quick:
-            samples[side].append(timed(job.sides[side]))
+    quick = job.repeatable and min(first for [first] in samples.values()) < QUICK_SECONDS
+    for _ in range(ROUNDS if quick else 0):
+        for side, work in job.sides.items():
+            samples[side].append(timed(work))
     seconds = {side: median(values[1:] or values) for side, values in samples.items()}
     base = seconds.pop("baseline")
     cells = [f"{seconds[side]:.3g} ({base / seconds[side]:.2g}x)" if side in seconds else "" for side in INTERFACES]

@@ -27,10 +27,12 @@ TYPES = ["none", "int8", "fp8", "nf4", "int4"]
 PIECE, PIECES = 512, 16
 
 
-def block_bytes(name: str, kind: str) -> int:
+def memory_share(name: str, kind: str) -> float:
+    """Of two bytes a weight."""
     model, device = Architecture(Checkpoint(name), torch.bfloat16), torch.device("cpu")
     block = Block(model, 0, read_block(model, 0, kind, device), cpu, device)
-    return sum(tensor.nbytes for name, tensor in block.state.items() if name != "rope")
+    held = sum(tensor.nbytes for name, tensor in block.state.items() if name != "rope")
+    return held / sum(2 * weight.numel() for weight in model.layers[0].parameters())
 
 
 def perplexity(swarm: Swarm) -> float:
@@ -47,7 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     unwind_on_sigterm()
-    model, plain = Model.load(args.model), block_bytes(args.model, "none")
+    model = Model.load(args.model)
     workloads = [WORKLOADS[row] for row in ("one-stream", "16-streams")]
     print("| Type | Perplexity | Block memory, of bf16's | One stream, tokens/s | 16 streams, tokens/s |")
     print("|---|---|---|---|---|")
@@ -55,7 +57,7 @@ def main() -> None:
         spec = cpu_spec(model.name, 2, math.ceil(model.blocks / 2), dtype="bfloat16", quantization={"type": kind})
         with running_swarm(spec) as running, Swarm(running.endpoint.url, running.endpoint.token) as swarm:
             system = Blockswarm(model, running.endpoint, swarm)
-            cells = [kind, f"{perplexity(swarm):.2f}", f"{block_bytes(model.name, kind) / plain:.3f}"]
+            cells = [kind, f"{perplexity(swarm):.2f}", f"{memory_share(model.name, kind):.3f}"]
             for workload in workloads:
                 workload.warm_up(system, model.prompts)
                 rates = [workload.measure(system, model.prompts)[workload.rate] for _ in range(args.rounds)]

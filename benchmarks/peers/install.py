@@ -35,7 +35,7 @@ def folder(model: Model) -> Path:
 def prepare(model: Model, peers: Collection[str]) -> None:
     if peers:
         _copy_model(model)
-    if "petals" in peers:
+    if any(peer.startswith("petals") for peer in peers):
         _install_petals()
     if any(peer.startswith("llamacpp") for peer in peers):
         _build_llamacpp()

@@ -8,8 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
 from benchmarks.load import Prompt
 from benchmarks.model import Model
 from benchmarks.peers import install
@@ -19,6 +17,7 @@ from benchmarks.workloads import Arrivals
 _LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 _SERVER = ["--no_auto_relay", "--skip_reachability_check", "--throughput", 1000, "--num_handlers", 1, "--device", "cpu"]
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONWARNINGS": "ignore"}
+_ENVIRONMENT |= {"GOMP_SPINCOUNT": "10000"}  # as our own servers have it
 
 
 class Petals:
@@ -39,14 +38,12 @@ class Petals:
 
 
 @contextmanager
-def start(model: Model) -> Iterator[Petals]:
+def start(model: Model, threads: int) -> Iterator[Petals]:
     with ExitStack() as stack:
 
         def launch(*arguments: object) -> Child:
             command = [install.PETALS_PYTHON, "-m", "benchmarks.peers.petals_process", *arguments]
-            return stack.enter_context(
-                child(command, OMP_NUM_THREADS=str(max(1, torch.get_num_threads() // 2)), **_ENVIRONMENT)
-            )
+            return stack.enter_context(child(command, OMP_NUM_THREADS=str(threads), **_ENVIRONMENT))
 
         scratch, weights = Path(stack.enter_context(TemporaryDirectory())), install.folder(model)
         dht = launch("dht", *_LOOPBACK, "--no_relay")

@@ -4,6 +4,10 @@ import pytest
 import torch
 
 from blockswarm import Swarm
+from blockswarm.checkpoint import Checkpoint
+from blockswarm_server.engine.architecture import Architecture
+from blockswarm_server.engine.block import Block
+from blockswarm_server.engine.weights import read_block
 from blockswarm_server.kernels import cpu
 from tests.engine.oracle import assert_matches, local_logits, random_tokens, swarm_logits
 from tests.support.adapters import peft_adapter
@@ -73,3 +77,10 @@ async def test_a_damaged_compiled_file_is_built_again(tiny_llama, tmp_path, monk
     with Engines(tiny_llama, [(0, 6)], **ON_CPU) as engines:
         assert engines.report().plain_reason is None
         assert torch.equal(await swarm_logits(engines, random_tokens(9), prompt=8), before)
+
+
+@pytest.mark.parametrize("formats", [("int8", "fp8"), ("int4", "nf4")])
+def test_formats_that_pack_alike_do_not_share_a_compiled_block(tiny_llama, formats):
+    model, device = Architecture(Checkpoint(tiny_llama), torch.float32), torch.device("cpu")
+    one, other = (Block(model, 0, read_block(model, 0, format, device), cpu, device).kind for format in formats)
+    assert one != other

@@ -35,6 +35,7 @@ class Block(nn.Module):
         self.index, self.kernels, self.window = index, kernels, architecture.window(index)
         self.layer = deepcopy(architecture.layers[index], {id(architecture.config): architecture.config})
         self.projections: list[Projection] = []
+        self._formats: list[object] = []  # of each projection; two formats may pack to the same shapes
         self._products = Products()
         self._replace_linears(architecture, weights, device)
         self.experts = [module for module in self.layer.modules() if isinstance(module, Experts)]
@@ -57,7 +58,7 @@ class Block(nn.Module):
         """Equal for blocks that one compiled program can run."""
         scales = [module.scaling for module in self.layer.modules() if hasattr(module, "scaling")]
         shapes = [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self.state.items()]
-        return repr((self.window, scales, shapes, [projection.names for projection in self.projections], self.experts))
+        return repr((self.window, scales, shapes, self._formats, self.experts))
 
     def allocate(self, pages: int) -> None:
         shape = (pages, *self.cache.shape[1:])
@@ -119,6 +120,7 @@ class Block(nn.Module):
             projection = Projection(pack(matrix), outputs, matrix.codes.shape[1], biases)
             self.add_module(f"projection{len(self.projections)}", projection)
             self.projections.append(projection)
+            self._formats.append((names, kind(names[0])))
             for part, name in enumerate(names):
                 self.layer.set_submodule(name, Part(partial(self._products.part, projection, part)))
         if experts := experts_name(self.layer):

@@ -1,7 +1,8 @@
 """Computes a batch of steps. Steps whose routes are cut differently share each block that they both pass."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
@@ -39,13 +40,18 @@ class Runner:
 
     def run(self, batch: Batch, meanwhile: Callable[[], None]) -> list[Outcome]:
         """Calls `meanwhile` when a GPU has been given the blocks' work, and has yet to do it."""
-        if not (crew := self._holdings.crew):
+        with self.threads_for(batch.rows):
             return self._run(batch, meanwhile)
-        crew.gather(batch.rows)
+
+    @contextmanager
+    def threads_for(self, rows: int) -> Iterator[None]:
+        if crew := self._holdings.crew:
+            crew.gather(rows)
         try:
-            return self._run(batch, meanwhile)
+            yield
         finally:
-            crew.dismiss()
+            if crew:
+                crew.dismiss()
 
     def run_blocks(self, span: Span, hidden: Tensor, lines: list[Line], layout: Layout) -> Tensor:
         if self.replays:

@@ -97,7 +97,8 @@ class Meter:
         times = []
         for _ in range(repeats):
             started = time.perf_counter()
-            self._runner.run_blocks(span, hidden, lines, lay_out(lines))[0, 0].item()
+            with self._runner.threads_for(len(hidden)):
+                self._runner.run_blocks(span, hidden, lines, lay_out(lines))[0, 0].item()
             times.append(time.perf_counter() - started)
         return min(times) / span.size
 

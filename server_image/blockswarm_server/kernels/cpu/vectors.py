@@ -1,6 +1,6 @@
 """Memory and arithmetic on vectors of 16 lanes, which LLVM splits over as many registers as the CPU needs.
 
-This is the only module that knows instruction sets.
+This is the only module that names a processor's instructions.
 """
 
 import math

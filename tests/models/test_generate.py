@@ -164,7 +164,7 @@ def test_generation_keeps_torch_to_one_thread_and_gives_the_others_back(model):
 @pytest.mark.parametrize("kept", [1, 3, 6000])
 @pytest.mark.parametrize("share", [0, 0.3, 0.95, 1])
 def test_top_p_keeps_the_tokens_that_transformers_keeps_and_as_many_of_equal_ones(share, kept):
-    scores = (torch.randn(4, 5000, generator=torch.Generator().manual_seed(0)) * 3)
+    scores = torch.randn(4, 5000, generator=torch.Generator().manual_seed(0)) * 3
     scores[1], scores[2, 50:], scores[3] = 0.0, -torch.inf, scores[3].round()
     ours, theirs = (kind(share, min_tokens_to_keep=kept)(None, scores) for kind in (TopP, TopPLogitsWarper))
     assert torch.equal(ours[::2], theirs[::2])

@@ -46,9 +46,8 @@ class Background:
                 raise SwarmError("this Swarm is closed")
             future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
-            if (end := _end.get()) is not None and not wait(
-                [future], min(end - monotonic(), threading.TIMEOUT_MAX)
-            ).done:
+            end = _end.get()
+            if end is not None and not wait([future], min(end - monotonic(), threading.TIMEOUT_MAX)).done:
                 raise SwarmError("the call did not finish within its timeout", "timeout")
             return future.result()
         except CancelledError:

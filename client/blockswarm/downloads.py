@@ -47,12 +47,12 @@ def drop_damaged(repository: str, snapshot: Path, wanted: Collection[str]) -> li
         sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=snapshot.name)}
     except CachedRepoTreeNotFoundError:
         sizes = {}
-    damaged = [
-        name
-        for name in sorted({*sizes, *wanted})
-        if (path := snapshot / name).exists()
-        and (path.stat().st_size != sizes.get(name, path.stat().st_size) or (name in wanted and not is_intact(path)))
-    ]
+
+    def is_damaged(name: str) -> bool:
+        path = snapshot / name
+        return (name in sizes and path.stat().st_size != sizes[name]) or (name in wanted and not is_intact(path))
+
+    damaged = [name for name in sorted({*sizes, *wanted}) if (snapshot / name).exists() and is_damaged(name)]
     for name in damaged:
         (snapshot / name).resolve().unlink(missing_ok=True)
     return damaged

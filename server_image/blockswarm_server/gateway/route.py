@@ -253,7 +253,8 @@ class ServerRoute:
                 hops, link = (
                     (self.hops[::-1], self._links[-1]) if isinstance(work, Backward) else (self.hops, self._links[0])
                 )
-                call, loop = next(exchange.ids), hops if (ahead := promised(work)) else ()
+                call, ahead = next(exchange.ids), promised(work)
+                loop = hops if ahead else ()
                 link.send(
                     Call(call, exchange.origin, self._session, self._since, timeout, self.pin.adapter, hops, work, loop)
                 )

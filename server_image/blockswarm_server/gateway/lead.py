@@ -21,18 +21,16 @@ def promised(work: Work) -> int:
 @dataclass(slots=True)
 class Lead:
     call: int  # the id of all its replies
-    sequence: int
-    position: int  # of the next step to be asked for
-    left: int
+    last: Step  # the latest that the loop has asked for; it says how many more are promised
     early: deque[Reply] = field(default_factory=deque)  # replies that came before their step was asked for
     page_keys: list[bytes] = field(default_factory=list)  # of the steps that were not sent
 
     def continues(self, step: Step) -> bool:
-        return step.sequence == self.sequence and step.position == self.position
+        last = self.last
+        return step.sequence == last.sequence and step.position == last.position + last.inputs.rows
 
     def take(self, step: Step) -> None:
-        self.position += 1
-        self.left -= 1
+        self.last = step
         self.page_keys += step.page_keys or ()
 
     def hand_over(self, step: Step) -> Step:

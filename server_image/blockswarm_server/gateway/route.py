@@ -195,7 +195,7 @@ class ServerRoute:
             batch.works, lookups = self._pages.name(batch.works)
         batch.results = [_NOTHING] * len(batch.works)
         if (lead := self._lead) and type(step := batch.works[0]) is Step:
-            if lead.left:
+            if promised(lead.last):
                 self._follow(lead, batch, step)
                 return
             batch.works = [lead.hand_over(step), *batch.works[1:]]
@@ -259,8 +259,7 @@ class ServerRoute:
                     Call(call, exchange.origin, self._session, self._since, timeout, self.pin.adapter, hops, work, loop)
                 )
                 if ahead and type(work) is Step:
-                    end = work.position + work.inputs.rows
-                    self._lead = exchange.leads[call] = Lead(call, work.sequence, end, ahead)
+                    self._lead = exchange.leads[call] = Lead(call, work)
                 exchange.calls[call] = batch, results, index
                 batch.calls.append(call)
                 batch.awaited += 1

@@ -57,11 +57,14 @@ SAME = {
     "with gaps.jsonl": '{"text": null}\n{"text": " "}\n' + LINES.rstrip(),
     "packed.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "strings.json": json.dumps(TEXTS),
+    "other columns.jsonl": LINES.replace("}", ', "score": NaN}'),
     "from a Mac.csv": table().replace("é", "e\u0301"),
     "clean.csv": table(),
     "one column.csv": table(["text"]),
     "from Excel.csv": "\ufeffsep=;\r\n" + table(["Id", " Text "], delimiter=";") + ";\r\n\r\n",
     "titled.csv": "Our corpus,\r\n\r\n" + table(quoting=csv.QUOTE_ALL),
+    "trailing commas.csv": table(lineterminator=",\n").replace("text,", "text", 1),
     "tabs.tsv": table(delimiter="\t"),
 }
 
@@ -69,6 +72,20 @@ SAME = {
 @pytest.mark.parametrize("name", SAME)
 def test_every_form_of_a_table_gives_the_same_texts(save, name):
     assert read(save(name, SAME[name])) == TEXTS
+
+
+def test_columns_that_change_far_into_a_large_file_make_no_difference(save):
+    start = (json.dumps({"text": TEXT, "source": None}) + "\n") * 200
+    assert read(save("large.jsonl", start + '{"text": "Last", "source": "web", "id": 1}'))[-1] == "Last"
+
+
+def test_a_cell_may_hold_a_long_text(save):
+    assert read(save("long.csv", "text\n" + "a" * 200_000)) == ["a" * 200_000]
+
+
+def test_a_conversation_is_the_same_whatever_its_line_ends_and_accents(save):
+    saved = json.dumps({"messages": [{"role": "user", "content": "Two\r\nlines, cafe\u0301"}]})
+    assert read(save("chat.jsonl", saved)) == [[{"role": "user", "content": TEXTS[1]}]]
 
 
 def test_parquet_with_a_column_of_another_name(tmp_path):
@@ -104,12 +121,15 @@ WRONG = {
     "unmarked utf16.txt": ("Hello".encode("utf-16-le"), "save it as UTF-8"),
     "latin.csv": (table().encode("cp1252"), "save it as UTF-8"),
     "latin.jsonl": ('{"text": "café"}'.encode("cp1252"), "save it as UTF-8"),
-    "unquoted.csv": ("text\nOne, two\nThree, four\n", "line 2, saw 2; put a text that holds the separator in double"),
+    "unquoted.csv": ("text\nOne, two\nThree, four\n", "line 2: 2 cells under a header of 1; put a text that holds"),
+    "stray quote.tsv": ('id\ttext\n1\t"Open\n2\tSay "hi" now\n', "line 3: .* or a quote in double quotes"),
     "headless.csv": ("1,One\n2,Two\n", "no header with a column 'text'"),
     "other column.jsonl": ('{"body": "One"}', "record 1 has no 'messages' or 'text', only body"),
     "numbers.jsonl": ('{"text": 1}', "record 1 is neither a text nor a list of messages"),
     "no roles.jsonl": ('{"messages": [{"from": "human", "value": "Hi"}]}', "each with a role and a content"),
     "cut short.jsonl": (LINES + '{"text": "On', "cut short.jsonl, line 6: Unterminated string"),
+    "no colon.json": ('[\n{"text": "One"},\n{"text" "Two"}\n]', "no colon.json, line 3: Expecting ':'"),
+    "half an emoji.jsonl": ('{"text": "\\ud83d"}', "record 1 holds .*ud83d', which is no character"),
     "not really.parquet": (LINES, "cannot read .*not really.parquet"),
     "blank.txt": ("\n \n", "holds no text"),
     "sheet.xlsx": (b"PK", "no known kind"),

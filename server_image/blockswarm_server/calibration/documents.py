@@ -8,9 +8,10 @@ import csv
 import glob
 import gzip
 import json
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,10 +20,11 @@ import datasets
 from blockswarm.errors import SwarmError
 from blockswarm_operator.control import CalibrationSettings
 
+Row = dict[str, Any]
 Conversation = list[dict[str, Any]]
 Document = str | Conversation
 
-BUILDERS = {
+KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ""), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -34,6 +36,7 @@ HEADER_LINES = 20  # a title may stand above a table
 ENCODING = "utf-8-sig"
 
 _ADVICE = "save it as UTF-8 text"
+_NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")  # as in UTF-16 and binary files, or half of a JSON escape
 
 
 def read_documents(settings: CalibrationSettings) -> Iterator[Document]:
@@ -44,98 +47,107 @@ def read_documents(settings: CalibrationSettings) -> Iterator[Document]:
     if path.exists():
         for file in _files(path):
             yield from _documents(str(file), _file_rows(file, columns), columns)
-    elif path.is_absolute() or (path.suffix and _builder(path)):
+    elif path.is_absolute() or (path.suffix and _kind(path)):
         raise SwarmError(f"there is no file or folder {path}", "not_found")
     else:
         yield from _documents(f"the hub data set {settings.dataset}", _hub_rows(settings), columns)
 
 
-def _builder(file: Path) -> str | None:
-    return BUILDERS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
+def _kind(file: Path) -> str | None:
+    return KINDS.get(Path(file.name.lower().removesuffix(".gz")).suffix)
 
 
 def _files(path: Path) -> list[Path]:
-    kinds = " ".join(filter(None, BUILDERS))
+    endings = " ".join(filter(None, KINDS))
     if not path.is_dir():
-        if not _builder(path):
-            raise SwarmError(f"{path} is of no known kind; the name should end in one of {kinds}")
+        if not _kind(path):
+            raise SwarmError(f"{path} is of no known kind; the name should end in one of {endings}")
         return [path]
     visible = (
         file
         for file in path.rglob("*")
         if not any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
     )
-    files = sorted(file for file in visible if file.is_file() and _builder(file) and file.stem.lower() not in NOT_DATA)
+    files = sorted(file for file in visible if file.is_file() and _kind(file) and file.stem.lower() not in NOT_DATA)
     if not files:
-        raise SwarmError(f"{path} holds no file whose name ends in one of {kinds}")
+        raise SwarmError(f"{path} holds no file whose name ends in one of {endings}")
     return files
 
 
-def _hub_rows(settings: CalibrationSettings) -> Iterator[dict[str, Any]]:
+def _hub_rows(settings: CalibrationSettings) -> Iterator[Row]:
     rows = datasets.load_dataset(settings.dataset, settings.subset, split=settings.split, streaming=True)
     yield from islice(rows, HUB_ROWS_A_SAMPLE * settings.samples)
 
 
-def _file_rows(file: Path, columns: list[str]) -> Iterator[dict[str, Any]]:
-    def load(**options: Any) -> Any:
-        return datasets.load_dataset(
-            builder, data_files=glob.escape(str(file)), split="train", streaming=True, **options
-        )
-
-    builder = _builder(file)
+def _file_rows(file: Path, columns: list[str]) -> Iterator[Row]:
     if not file.stat().st_size:
         return
-    if builder == "text":
-        yield from ({columns[-1]: row["text"]} for row in load(sample_by="document", encoding=ENCODING))
-    elif builder == "csv":
-        # The header is read as a row, so that a longer row is an error and not an index.
-        line, separator, names = _header(file, columns)
-        features = datasets.Features({str(index): datasets.Value("string") for index in range(len(names))})
-        options = {"skiprows": line, "sep": separator, "skipinitialspace": True, "na_filter": False}
-        rows = load(column_names=list(features), features=features, encoding=ENCODING, **options)
-        cells = ([*row.values()] for row in rows)
-        yield from (dict(zip(names, row, strict=True)) for row in cells if row != names)
-    elif builder == "json":
-        try:
-            yield from load(encoding=ENCODING)
-        except ValueError:
-            _name_broken_line(file)
-            raise
-    else:
-        yield from load()
+    match _kind(file):
+        case "text":
+            with _open(file) as text:
+                yield {columns[-1]: text.read()}
+        case "json":
+            yield from (value if isinstance(value, dict) else {columns[-1]: value} for value in _json_values(file))
+        case "csv":
+            yield from _table_rows(file, columns[-1])
+        case "parquet":
+            yield from datasets.load_dataset(
+                "parquet", data_files=glob.escape(str(file)), split="train", streaming=True
+            )
 
 
 def _open(file: Path) -> IO[str]:
     return gzip.open(file, "rt", encoding=ENCODING) if file.suffix.lower() == ".gz" else file.open(encoding=ENCODING)
 
 
-def _name_broken_line(file: Path) -> None:
-    """The reader's own error gives no line."""
+def _json_values(file: Path) -> Iterator[Any]:
+    """Not through `datasets`, which takes every column's type from a file's start, and fails where one changes."""
     with _open(file) as text:
         for number, line in enumerate(text, 1):
+            if line.lstrip().startswith("[") or line.strip() == "{":  # one value, for the rest of the file
+                line += text.read()
             try:
-                json.loads(line.strip() or "{}")
+                value = json.loads(line.rstrip() or "[]")
             except json.JSONDecodeError as error:
-                raise SwarmError(f"{file}, line {number}: {error.msg}; each line should be one JSON object") from None
+                advice = "the file should hold one JSON object a line, or one list of them"
+                raise SwarmError(f"{file}, line {number + error.lineno - 1}: {error.msg}; {advice}") from None
+            yield from value if isinstance(value, list) else [value]
 
 
-def _header(file: Path, columns: list[str]) -> tuple[int, str, list[str]]:
+def _table_rows(file: Path, column: str) -> Iterator[Row]:
+    """Quotes are read strictly, or a stray one would swallow the rows after it."""
+    csv.field_size_limit(2**31 - 1)
+    above, separator, names = _header(file, column)
+    with _open(file) as text:
+        rows = csv.reader(islice(text, above, None), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for cells in rows:
+                if any(cells[len(names) :]):
+                    raise csv.Error(f"{len(cells)} cells under a header of {len(names)}")
+                if cells != names:
+                    yield dict(zip_longest(names, cells[: len(names)], fillvalue=""))
+        except csv.Error as error:
+            advice = "put a text that holds the separator or a quote in double quotes, and double its own"
+            raise SwarmError(f"{file}, line {above + rows.line_num}: {error}; {advice}") from None
+
+
+def _header(file: Path, column: str) -> tuple[int, str, list[str]]:
     """The index, the separator and the cells of a table's first line that names the column."""
     with _open(file) as text:
         lines = list(islice(text, HEADER_LINES))
     for index, line in enumerate(lines):
         for separator in "\t,;|" if ".tsv" in file.name.lower() else ",;\t|":
-            names = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-            if _column(names, columns[-1]):
+            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            if _column(names, column):
                 return index, separator, names
-    raise SwarmError(f"{file} has no header with a column {columns[-1]!r}; name the text's column in `column`")
+    raise SwarmError(f"{file} has no header with a column {column!r}; name the text's column in `column`")
 
 
 def _column(names: Iterable[str], wanted: str) -> str | None:
     return next((name for name in names if name.strip().lower() == wanted.strip().lower()), None)
 
 
-def _documents(source: str, rows: Iterator[dict[str, Any]], columns: list[str]) -> Iterator[Document]:
+def _documents(source: str, rows: Iterator[Row], columns: list[str]) -> Iterator[Document]:
     try:
         for number, row in enumerate(rows, 1):
             place = f"{source}, record {number}"
@@ -152,17 +164,20 @@ def _documents(source: str, rows: Iterator[dict[str, Any]], columns: list[str]) 
         raise SwarmError(f"cannot read {source}: {error}; {_ADVICE}") from None
     except Exception as error:  # each reader has exceptions of its own
         cause = " ".join(str(error).split()) or type(error).__name__
-        advice = "; put a text that holds the separator in double quotes" if "Expected" in cause else ""
-        raise SwarmError(f"cannot read {source}: {cause:.400}{advice}") from None
+        raise SwarmError(f"cannot read {source}: {cause:.400}") from None
 
 
 def _text(text: str, place: str) -> str:
-    if "\0" in text:
-        raise SwarmError(f"{place} holds a zero byte, as UTF-16 and binary files do; {_ADVICE}")
+    if found := _NO_CHARACTER.search(text):
+        raise SwarmError(f"{place} holds {found[0]!r}, which is no character; {_ADVICE}")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
 
 
 def _conversation(value: Any, place: str) -> Conversation:
     if not (isinstance(value, list) and all(isinstance(turn, dict) and turn.get("role") for turn in value)):
         raise SwarmError(f"{place} is neither a text nor a list of messages, each with a role and a content")
-    return [{"content": ""} | {key: part for key, part in turn.items() if part is not None} for turn in value]
+    turns = [{"content": ""} | {key: part for key, part in turn.items() if part is not None} for turn in value]
+    for turn in turns:
+        if isinstance(turn["content"], str):
+            turn["content"] = _text(turn["content"], place)
+    return turns

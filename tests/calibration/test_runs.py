@@ -1,12 +1,14 @@
 """A run is repeatable, resumable and bounded in memory, and never passes off one result as another's."""
 
 import gc
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ from blockswarm_server.calibration.ahead import ahead
 from tests.calibration.runs import TEXT, content, run, spec
 from tests.support.models import BLOCKS, DEVICE
 
-# The command, killed when it has written its fourth shard but not yet given it its name.
+# The command, killed when it has written its fourth shard but not yet put it in its place.
 KILLED = """
 import os, pathlib, sys
 from blockswarm.cli import main
@@ -76,6 +78,20 @@ def test_killed_halfway_and_restarted_it_gives_the_same_checkpoint(calibrated, t
     assert "{:.2f} before, {:.2f} after".format(*calibrated.perplexity) in capsys.readouterr().out
     assert content(output) == content(calibrated.folder)
     assert kept.items() <= written(output).items()
+    assert {file.name for file in output.glob(".*")} <= {".lock"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({}, "cannot write .*model-00002"), ({"memory_bytes": 0}, "cannot keep activations in /")]
+)
+def test_a_full_disk_is_named_and_the_next_run_finishes(calibrated, tiny_llama, text, tmp_path, fields, cause):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(SwarmError, match=cause), ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+        run(tiny_llama, text, tmp_path, **fields)
+    run(tiny_llama, text, tmp_path, **fields)
+    assert content(tmp_path) == content(calibrated.folder)
 
 
 def test_unchanged_inputs_are_not_calibrated_twice_even_at_once_or_under_another_name(tiny_llama, text, tmp_path):

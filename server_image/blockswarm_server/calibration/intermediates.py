@@ -5,11 +5,13 @@ A batch goes straight between its place and the device, and the next one is fetc
 
 import tempfile
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
 from threading import Lock
 
 import torch
 from torch import Tensor
 
+from blockswarm.errors import SwarmError
 from blockswarm_server.calibration.ahead import ahead
 
 
@@ -26,7 +28,8 @@ class Intermediates:
         self.spilled_bytes = 0
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # it tries again to write what a full disk refused
+            self._file.close()
 
     def put(self, key: Hashable, hidden: Tensor) -> None:
         if key not in self._in_memory and key not in self._on_disk:
@@ -40,9 +43,14 @@ class Intermediates:
             self._in_memory[key].copy_(hidden)
             return
         content = hidden.contiguous().cpu().view(torch.uint8).numpy().data
-        with self._lock:
-            self._file.seek(self._on_disk[key][0])
-            self._file.write(content)
+        try:
+            with self._lock:
+                self._file.seek(self._on_disk[key][0])
+                self._file.write(content)
+                self._file.flush()
+        except OSError as error:
+            advice = "free some space there, raise activationMemoryMb, or lower samples"
+            raise SwarmError(f"cannot keep activations in {tempfile.gettempdir()}: {error}; {advice}") from None
 
     def fetch(self, keys: Sequence[Hashable]) -> Iterator[Tensor]:
         """Each is on the device, and good until its key is stored again."""

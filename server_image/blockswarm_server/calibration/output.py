@@ -7,6 +7,7 @@ never taken for other inputs' result, and an unfinished one does not load.
 import json
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -18,7 +19,7 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
 from filelock import FileLock, Timeout
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -161,11 +162,19 @@ class Output:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
-        partial = self.folder / PARTIAL
-        yield partial
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(self.folder / name)
+        """Writes in a folder that is cleared each time, since a kill leaves a temporary file of safetensors' there."""
+        partial = self.folder / PARTIAL / name
+        shutil.rmtree(partial.parent, ignore_errors=True)
+        try:
+            partial.parent.mkdir()
+            yield partial
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+            partial.replace(self.folder / name)
+        except (OSError, SafetensorError) as error:
+            raise SwarmError(f"cannot write {self.folder / name}: {error}") from None
+        finally:
+            shutil.rmtree(partial.parent, ignore_errors=True)
 
 
 def _quantization_config(scheme: Scheme) -> dict[str, Any]:

@@ -54,6 +54,7 @@ def test_a_model_that_does_not_fit_names_the_blocks_and_fits_once_quantized(plan
     assert status == 1
     assert re.search(r"does not fit: blocks \d+:\d+", output)
     assert plan("4x24", quantization={"type": "nf4"})[0] == 0
+    assert "blocks 0:80 of 80 have no room" in plan("0", "1")[1]
 
 
 def test_a_cache_shorter_than_the_context_is_mentioned(plan):
@@ -63,15 +64,20 @@ def test_a_cache_shorter_than_the_context_is_mentioned(plan):
 def test_each_pool_keeps_its_own_limits(plan):
     pools = {"servers": {"replicas": 2}, "extraPools": [{"name": "spot", "maxBlocks": 12}]}
     assert len(rows(plan("3x80", **pools)[1])[2][1]) == 12
-    assert plan("80", **pools) == (
-        1,
-        "blockswarm: the manifest's pools have 3 replicas; give one size for each, not 1\n",
-    )
+    refusal = "blockswarm: the manifest's pools have 3 replicas; give one size for each, not 1\n"
+    assert plan("80", **pools) == (1, refusal)
 
 
 @pytest.mark.parametrize(
     ("text", "sizes"),
-    [("24", [24e9]), ("1.5 gb", [1.5e9]), ("80Gi", [80 << 30]), ("2x512MiB,1T", [1 << 29, 1 << 29, 1e12])],
+    [
+        ("24", [24e9]),
+        ("1.5 gb", [1.5e9]),
+        ("80Gi", [80 << 30]),
+        ("2x512MiB,1T", [1 << 29, 1 << 29, 1e12]),
+        ("80 2 x 24", [80e9, 24e9, 24e9]),
+        ("512 MiB\n512 MiB\n", [1 << 29] * 2),  # as nvidia-smi lists them
+    ],
 )
 def test_sizes_are_read_as_people_write_them(text, sizes):
     assert memory_sizes(text) == sizes

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from blockswarm_operator.manifest import read_manifest
 
+_SEPARATOR = re.compile(r",\s*|(?<![xX*\s])\s+(?=\d)")  # not the spaces in "4 x 24 GB"
 _SIZE = re.compile(r"(?:([1-9]\d{0,3})[x*])?(\d{1,7}(?:\.\d+)?)(?:([MGT])(i?)B?)?", re.IGNORECASE)
 
 
@@ -38,8 +39,8 @@ def run(args: Namespace) -> int:
 
 def memory_sizes(text: str) -> list[int]:
     sizes = []
-    for word in text.replace(" ", "").strip(",").split(","):
-        if not (match := _SIZE.fullmatch(word)):
+    for word in _SEPARATOR.split(text.strip(", \n")):
+        if not (match := _SIZE.fullmatch(word.replace(" ", ""))):
             raise ArgumentTypeError(f"{word!r} is not a memory size such as 24, 80GiB or 4x24")
         count, number, prefix, binary = match.groups()
         unit = (1024 if binary else 1000) ** (2 + "MGT".index((prefix or "G").upper()))

@@ -1,52 +1,43 @@
-"""A client's `Transport`: one WebSocket to a gateway, which carries all of its routes.
+"""One WebSocket to a gateway, which carries all of a client's routes.
 
-An address that has never answered fails at once, as it is probably wrong. One that has is dialled again until the
-caller's deadline. The gateway keeps the deadlines of calls, and a gateway that falls silent loses its routes.
+It is dialled when a route needs it, and again as soon as the gateway says that it is leaving. The gateway keeps the
+deadlines of calls, and a gateway that falls silent loses its routes.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from itertools import count
-from time import monotonic
 from typing import Any
 
 import aiohttp
 
 from blockswarm import wire
+from blockswarm.deadline import Deadline
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import Failure, Pin, Result, Route, RouteRequest, Work
-from blockswarm.relayed import RELAY_PATH, Answer, Free, Leaving, Open, Run
+from blockswarm.relayed import Answer, Free, Leaving, Open, Run
 
 PATIENCE_SECONDS = 5.0
-DIAL_SECONDS = 10.0
-REDIAL_SECONDS = 0.2
+
+Dial = Callable[[aiohttp.ClientSession], Awaitable[aiohttp.ClientWebSocketResponse]]
 
 
 class Connection:
-    """Belongs to one event loop. `url` may be a function, which is asked at each dial."""
+    """Belongs to one event loop. `dial` opens a socket in a session of its own, which knows no earlier gateway."""
 
-    def __init__(self, url: str | Callable[[], Awaitable[str]], token: str, *, verify: bool = True) -> None:
-        self._url = url
+    def __init__(self, dial: Dial, *, verify: bool) -> None:
+        self._open_socket = dial
         self._verify = verify
-        self._token = token.strip()
         self._channel: _Channel | None = None
         self._dialling: asyncio.Task[_Channel | SwarmError] | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
-    async def open(self, request: RouteRequest, timeout: float) -> Route:
-        deadline = monotonic() + timeout
-        while True:
-            try:
-                channel = await self._connect(deadline)
-                return await channel.open(request, max(deadline - monotonic(), 0))
-            except SwarmError as error:
-                if error.code != "lost":
-                    raise
-                if self._channel is None or monotonic() + REDIAL_SECONDS >= deadline:
-                    raise SwarmError(str(error), "unavailable") from None
-            await asyncio.sleep(REDIAL_SECONDS)
+    async def open(self, request: RouteRequest, deadline: Deadline) -> Route:
+        """One attempt, which fails as "lost" where another may succeed."""
+        channel = await self._connect(deadline)
+        return await channel.open(request, deadline.left)
 
     async def close(self) -> None:
         self._closed = True
@@ -54,13 +45,13 @@ class Connection:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _connect(self, deadline: float) -> "_Channel":
+    async def _connect(self, deadline: Deadline) -> "_Channel":
         if self._closed:
             raise SwarmError("the connection to the swarm is closed")
         if self._channel is not None and self._channel.link.is_open:
             return self._channel
         dialling = self._redial()
-        await asyncio.wait([dialling], timeout=max(deadline - monotonic(), 1))
+        await asyncio.wait([dialling], timeout=max(deadline.left, 1))
         if not dialling.done() or dialling.cancelled():
             raise SwarmError("the gateway did not answer in time", "lost")
         if isinstance(outcome := dialling.result(), SwarmError):
@@ -76,8 +67,7 @@ class Connection:
     async def _dial(self) -> "_Channel | SwarmError":
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=self._verify))
         try:
-            url = self._url if isinstance(self._url, str) else await self._url()
-            socket = await _reach(session, url.rstrip("/"), self._token)
+            socket = await self._open_socket(session)
         except BaseException as error:
             await session.close()
             if isinstance(error, SwarmError):
@@ -93,23 +83,6 @@ class Connection:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
-
-
-async def _reach(session: aiohttp.ClientSession, url: str, token: str) -> aiohttp.ClientWebSocketResponse:
-    """Fails as "lost" where another try may succeed."""
-    if not token.isprintable():
-        raise SwarmError("the token holds a line break or another control character", "unauthorized")
-    try:
-        async with asyncio.timeout(DIAL_SECONDS):
-            return await wire.dial(session, url + RELAY_PATH, headers={"Authorization": f"Bearer {token}"})
-    except aiohttp.WSServerHandshakeError as error:
-        if error.status == 401:
-            raise SwarmError(f"the gateway at {url} refused the token", "unauthorized") from None
-        raise SwarmError(f"{url} answered HTTP {error.status}, not as a swarm's gateway would", "lost") from None
-    except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
-        raise SwarmError(f"{url!r} is not a gateway's address, such as http://127.0.0.1:8000") from None
-    except (aiohttp.ClientError, OSError) as error:
-        raise SwarmError(f"cannot reach the gateway at {url}: {str(error) or 'no answer'}", "lost") from None
 
 
 class _Channel:

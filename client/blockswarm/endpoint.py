@@ -16,12 +16,14 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
+from blockswarm import wire
 from blockswarm.address import TOKEN_VARIABLE, Address
 from blockswarm.connection import Connection
 from blockswarm.deadline import Deadline
 from blockswarm.errors import Code, SwarmError
 from blockswarm.native import HEARTBEAT_SECONDS, Error, Event, Pinned, Request
 from blockswarm.protocol import Route, RouteRequest
+from blockswarm.relayed import RELAY_PATH
 
 SILENCE_SECONDS = 5 * HEARTBEAT_SECONDS  # after this the gateway counts as lost
 SLOWEST_UPLOAD = 1e5  # bytes a second
@@ -36,20 +38,19 @@ class Endpoint:
         self._address = address
         self._timeout = timeout
         self._http: aiohttp.ClientSession | None = None
-        self._connections: dict[str, Connection] = {}  # by token, which may rotate
+        self._relay = Connection(self._dial, verify=address.verifies)
         self._decoder = msgspec.json.Decoder(Event)
         self._has_answered = False
 
     async def open(self, request: RouteRequest, timeout: float) -> Route:
-        token = (await self._address.locate()).token
-        if token not in self._connections:
-            self._connections[token] = Connection(self._next_url, token, verify=self._address.verifies)
-        try:
-            return await self._connections[token].open(request, timeout)
-        except SwarmError as error:
-            if error.code == "unauthorized":
-                raise await self._refusal(token) from None
-            raise
+        deadline = Deadline(timeout)
+        while True:
+            try:
+                return await self._relay.open(request, deadline)
+            except SwarmError as error:
+                if error.code != "lost":
+                    raise
+                await self._back_off(deadline, error)
 
     async def get(self, path: str) -> Any:
         deadline, again = Deadline(self._timeout), False
@@ -89,8 +90,7 @@ class Endpoint:
                 await self._back_off(outage, error)
 
     async def close(self) -> None:
-        for connection in self._connections.values():
-            await connection.close()
+        await self._relay.close()
         if self._http:
             await self._http.close()
         await self._address.close()
@@ -131,8 +131,19 @@ class Endpoint:
             code: Code = error["code"] if error["code"] in get_args(Code) else "invalid"
             raise SwarmError(error["message"], code)
         except (ValueError, LookupError, TypeError):  # a proxy's page, or no gateway at all
-            message = f"{self._address.name} answered HTTP {response.status}, not as a swarm's gateway would"
-            raise SwarmError(message, "lost" if response.status >= 500 else "invalid") from None
+            raise self._stranger(response.status) from None
+
+    async def _dial(self, session: aiohttp.ClientSession) -> aiohttp.ClientWebSocketResponse:
+        async with self._guard(SILENCE_SECONDS):
+            url, token = await self._address.locate(again=True)
+            try:
+                socket = await wire.dial(session, url + RELAY_PATH, headers={"Authorization": f"Bearer {token}"})
+            except aiohttp.WSServerHandshakeError as error:
+                if error.status == 401:
+                    raise await self._refusal(token) from None
+                raise self._stranger(error.status) from None
+        self._has_answered = True
+        return socket
 
     @asynccontextmanager
     async def _guard(self, silence: float, end: float = inf) -> AsyncIterator[None]:
@@ -163,5 +174,6 @@ class Endpoint:
         fault = "refused the token" if token else "needs a token"
         return SwarmError(f"the gateway at {self._address.name} {fault}; check {TOKEN_VARIABLE}", "unauthorized")
 
-    async def _next_url(self) -> str:
-        return (await self._address.locate(again=True)).url
+    def _stranger(self, status: int) -> SwarmError:
+        message = f"{self._address.name} answered HTTP {status}, not as a swarm's gateway would"
+        return SwarmError(message, "lost" if status >= 500 else "invalid")

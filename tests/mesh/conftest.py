@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from blockswarm.connection import Connection
+from blockswarm import AsyncSwarm
 from tests.mesh.clients import PROMPT
 from tests.support.models import reference_model
 
@@ -18,6 +18,5 @@ def expected(tiny_llama):
 
 @pytest.fixture
 async def connection(swarm):
-    connection = Connection(swarm.url, swarm.token)
-    yield connection
-    await connection.close()
+    async with AsyncSwarm(swarm.url, swarm.token) as client:
+        yield client.connection

@@ -13,8 +13,9 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from blockswarm import wire
+from blockswarm.address import Access, FixedAddress
 from blockswarm.arrays import Array
-from blockswarm.connection import Connection
+from blockswarm.endpoint import Endpoint
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import Hidden, Span
 from blockswarm.session import Session
@@ -182,11 +183,12 @@ async def moving_connection(swarm):
     """Like a Service: the first dial reaches one gateway, and later ones the other."""
     dialled = []
 
-    async def url():
-        dialled.append(swarm.gateways[bool(dialled)].url)
-        return dialled[-1]
+    class Service(FixedAddress):
+        async def locate(self, again=False):
+            dialled.append(swarm.gateways[bool(dialled)].url)
+            return Access(dialled[-1], swarm.token)
 
-    connection = Connection(url, swarm.token)
+    connection = Endpoint(Service(swarm.url, swarm.token), PATIENCE)
     yield connection, dialled
     await connection.close()
 

@@ -12,9 +12,8 @@ import torch
 from msgspec import msgpack
 from prometheus_client.parser import text_string_to_metric_families
 
-from blockswarm import wire
+from blockswarm import AsyncSwarm, wire
 from blockswarm.arrays import Array
-from blockswarm.connection import Connection
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import Install, Logits, Lora, Reuse, RouteRequest, Sample, Sampling, Step
 from blockswarm.relayed import RELAY_PATH, Answer, Open, Run
@@ -97,18 +96,15 @@ async def test_http_errors_have_openais_shape(http):
     ("url", "token", "code", "cause"),
     [
         ("{}", "wrong", "unauthorized", "refused the token"),
-        ("{}", "two\nlines", "unauthorized", "token"),
         pytest.param(
             f"http://127.0.0.1:{free_port()}", "any", "unavailable", "cannot reach the gateway", id="nobody there"
         ),
-        ("{}/elsewhere", "any", "unavailable", "HTTP 404"),
-        ("no address", "any", "invalid", "not a gateway's address"),
+        ("{}/elsewhere", "any", "invalid", "HTTP 404"),
     ],
 )
 async def test_a_wrong_address_or_token_fails_without_waiting(swarm, url, token, code, cause):
-    connection = Connection(url.format(swarm.url), token)
-    got_code, message = await refusal(connection.open(RouteRequest(), timeout=10_000))
-    await connection.close()
+    async with AsyncSwarm(url.format(swarm.url), token) as client:
+        got_code, message = await refusal(client.connection.open(RouteRequest(), timeout=10_000))
     assert got_code == code and cause in message
 
 

@@ -77,6 +77,12 @@ def test_a_session_outlives_its_gateway(processes, model, local):
     assert torch.equal(text, local.generate(**ONE, max_new_tokens=8))
 
 
+def test_a_first_call_waits_for_a_gateway_that_answered_the_loading(tiny_llama, processes, local):
+    model = AutoDistributedModelForCausalLM.from_pretrained(tiny_llama, swarm=processes.url, token=processes.token)
+    processes.gateways[0].restart()
+    assert torch.equal(model.generate(**ONE, max_new_tokens=2), local.generate(**ONE, max_new_tokens=2))
+
+
 def test_an_idle_session_gives_its_cache_up_and_resumes(tiny_llama, local):
     prompts = [padded_batch([40], seed=seed) for seed in range(2)]
     with Engines(tiny_llama, [(0, 6)], cache_tokens=64) as engines, EngineSwarm(engines) as swarm:

@@ -11,7 +11,8 @@ import pytest
 from msgspec.structs import replace
 
 from blockswarm import SwarmError
-from blockswarm.connection import Connection
+from blockswarm.address import FixedAddress
+from blockswarm.endpoint import Endpoint
 from blockswarm.protocol import RouteRequest
 from blockswarm_server.mesh.tls import listening_with
 from tests.support.certificates import self_signed
@@ -57,7 +58,9 @@ def test_a_client_trusts_the_authority_in_ssl_cert_file_and_no_other(gateway, fo
 
 @pytest.mark.parametrize(("verify", "cause"), [(True, "certificate verify failed"), (False, "server")])
 async def test_a_relay_checks_the_certificate_unless_a_tunnel_vouches_for_the_gateway(gateway, verify, cause):
-    connection = Connection(*gateway, verify=verify)
+    address = FixedAddress(*gateway)
+    address.verifies = verify
+    connection = Endpoint(address, 60)
     with pytest.raises(SwarmError, match=cause) as refusal:
         await connection.open(RouteRequest(), 0.1 if not verify else 60)
     await connection.close()

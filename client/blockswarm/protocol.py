@@ -52,11 +52,12 @@ class ModelInfo(Struct, frozen=True):
     vocab_size: int
     max_context: int
     calibrated_from: tuple[str, str] | None = None  # the name and commit of a model with the same ends
-    short_context: int | None = None  # under longrope, a longer sequence has another rope at all of its positions
+    short_context: int = 0  # the length past which longrope switches; 0 if the rope never does
 
-    def is_long(self, length: int) -> bool:
-        """Sequences that differ in this share no computation."""
-        return self.short_context is not None and length > self.short_context
+
+def is_long(length: int, short_context: int) -> bool:
+    """A long sequence has another rope at all of its positions, so it shares no computation with a short one."""
+    return 0 < short_context < length
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True, gc=False):

@@ -17,7 +17,7 @@ from blockswarm.deadline import TIMEOUT, Deadline
 from blockswarm.errors import SwarmError
 from blockswarm.history import History, join
 from blockswarm.lease import Lease
-from blockswarm.protocol import Lora, Output, Pin, Result, Route, RouteRequest, Span, Step, Transport
+from blockswarm.protocol import Lora, Output, Pin, Result, Route, RouteRequest, Span, Step, Transport, is_long
 
 
 class Append(NamedTuple):
@@ -36,7 +36,7 @@ class _Cache:
 
     route: Route
     id: int
-    long: bool  # as in `ModelInfo.is_long`
+    long: bool  # as in `is_long`
     length: int = 0  # once the steps already sent have run
     holders: int = 0
     flights: int = 0  # appends under way that name it
@@ -197,7 +197,7 @@ class Session:
     def _plan(self, route: Route, append: Append, history: History, named: list[_Cache]) -> list[Step]:
         """Chooses the cache to write to, adds those that the steps name to `named`, and returns the steps."""
         sequence, output = append.sequence, append.output
-        long = route.pin.model.is_long(history.length)
+        long = is_long(history.length, route.pin.model.short_context)
         source, cached = self._source(route, sequence, long)
         start = min(cached, history.length - (output.last if output else 0))
         if start == history.length:

@@ -11,6 +11,7 @@ from torch import Tensor
 from blockswarm.blocks import Blocks
 from blockswarm.errors import SwarmError
 from blockswarm.progress import progress_bar
+from blockswarm.protocol import is_long
 from blockswarm.training import passes
 from blockswarm.training.adapter import Adapter
 from blockswarm.training.pieces import Text
@@ -119,7 +120,7 @@ def _run(
         count += 1 + len(options)
         ropes = set()
         for long, number, tokens in sorted(
-            (blocks.info.is_long(len(context) + len(tokens) - (not hidden)), number, tokens)
+            (is_long(len(context) + len(tokens) - (not hidden), blocks.info.short_context), number, tokens)
             for number, tokens in wanted
         ):
             if long not in ropes:

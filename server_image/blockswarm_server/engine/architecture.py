@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from blockswarm.checkpoint import Checkpoint, CheckpointError, blocks_name
+from blockswarm.protocol import is_long
 from blockswarm_server.engine.attention import register_attention
 
 # Each would be computed wrongly by causal, paged attention. Falcon rounds its ALiBi biases in a way of its own.
@@ -50,14 +51,14 @@ class Architecture:
 
     @cached_property
     def short_context(self) -> int:
-        """Under longrope, a sequence longer than this has another rope at every one of its positions."""
+        """As in `ModelInfo`."""
         rope = getattr(self.config, "rope_parameters", None) or {}
-        switches = rope.get("rope_type") == "longrope"
-        return min(rope["original_max_position_embeddings"], self.max_context) if switches else self.max_context
+        switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+        return switch if is_long(self.max_context, switch) else 0
 
     def rope_offset(self, length: int) -> int:
         """Where the positions of a sequence of this length start in the rope table."""
-        return self.short_context if self.short_context < min(length, self.max_context) else 0
+        return self.short_context if is_long(length, self.short_context) else 0
 
     def _rope(self, layer_type: str, device: torch.device) -> Tensor | None:
         """Cosines and sines, [positions, 2, dim]. A table cannot make one request's rope depend on its neighbours."""
@@ -65,7 +66,7 @@ class Architecture:
         if rotary is None:
             return None
         like, kind = torch.empty(0, dtype=self.dtype), [layer_type] if hasattr(rotary, "layer_types") else []
-        lengths = sorted({self.short_context, self.max_context})
+        lengths = [length for length in (self.short_context, self.max_context) if length]
         tables = [torch.stack(rotary(like, torch.arange(length)[None], *kind), dim=2)[0] for length in lengths]
         return torch.cat(tables).to(device)
 

@@ -46,8 +46,7 @@ class Loader:
         format = served_format(checkpoint, settings.quantization)
         sizes = model.blocks, model.hidden_size, model.vocab_size, model.max_context
         origin = tuple(getattr(checkpoint.config, "calibrated_from", ())) or None
-        short = model.short_context if model.short_context < model.max_context else None
-        self.model = ModelInfo(checkpoint.name, checkpoint.commit, dtype, format, *sizes, origin, short)
+        self.model = ModelInfo(checkpoint.name, checkpoint.commit, dtype, format, *sizes, origin, model.short_context)
         self._memory = int(devices.memory_bytes(device) * settings.memory_share)
         self._footprint = Footprint.of(model, format)
         cache_tokens = settings.cache_tokens or self._footprint.cache_tokens(self._memory, settings.max_blocks)

@@ -114,6 +114,15 @@ async def test_tokens_and_prompts_stay_out_of_the_logs(swarm, http):
     )
 
 
+def test_a_body_that_cannot_be_unpacked_is_the_clients_fault(swarm):
+    head = f"{raw_head(swarm)}\r\nContent-Encoding: gzip\r\nContent-Length: {len(SECRET)}\r\nExpect: 100-continue"
+    with send_raw(swarm, f"{head}\r\n\r\n") as connection:
+        assert b" 100 " in connection.recv(100)  # the handler now awaits the body
+        connection.sendall(SECRET.encode())
+        assert b" 400 " in connection.recv(100)
+    assert "Traceback" not in logs(swarm)
+
+
 def test_every_metric_is_in_the_manual(swarm, pytestconfig):
     manual = (pytestconfig.rootpath / "docs/observability.md").read_text()
     for process in swarm.gateways[0], swarm.servers[0]:

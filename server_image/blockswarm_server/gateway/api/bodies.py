@@ -96,6 +96,8 @@ async def read_fields(request: web.Request) -> dict[str, Any]:
         raise SwarmError(f"the body is larger than the limit of {request.client_max_size >> 20} MiB", "too_large")
     try:
         return msgspec.json.decode(await request.read(), type=dict[str, Any])
+    except web.RequestPayloadError:
+        raise SwarmError("the body is not encoded as its headers say") from None
     except (ValueError, RecursionError) as error:
         raise SwarmError(f"the body is not a JSON object: {error}") from None
 

@@ -1,6 +1,7 @@
 """One call over many routes, while servers and gateways come and go."""
 
 import asyncio
+import json
 import random
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -9,7 +10,7 @@ from signal import SIGKILL
 import pytest
 
 from blockswarm import AsyncSwarm, Swarm, SwarmError
-from tests.api.gateway import wait_until_idle
+from tests.api.gateway import post, wait_until_idle
 from tests.api.oracle import assert_scores
 from tests.support.swarm import LocalSwarm
 
@@ -117,3 +118,18 @@ def test_a_call_waits_for_missing_blocks_and_then_names_them(swarm, running):
         call = pool.submit(swarm.score, ["a"], [["b"]])
         server.assign((0, 6))
         assert call.result()[0].shape == (1,)
+
+
+def test_an_adapter_is_not_called_unknown_while_no_server_could_know_it(running, adapter_folder):
+    def complete(model, timeout):
+        return post(running, "/v1/completions", json.dumps({"model": model, "prompt": "a", "timeout": timeout}))[0]
+
+    keep(running, 1)
+    [server] = [server for server in running.servers if server.alive]
+    server.assign((0, 0))
+    running.settle()
+    assert complete("tilt", 0.1) == 503
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(complete, model, 100) for model in ("tilt", "other")]
+        server.assign((0, 6), {"tilt": adapter_folder})
+        assert [call.result() for call in calls] == [200, 404]

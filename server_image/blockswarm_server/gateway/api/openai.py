@@ -67,7 +67,8 @@ class OpenAI:
         if body.model not in self._base_names():
             adapter = body.model
             reports = self._backend.fleet.reports
-            if not any(adapter in report.adapters or adapter in report.adapter_errors for report in reports):
+            is_known = any(adapter in report.adapters or adapter in report.adapter_errors for report in reports)
+            if not is_known and any(report.serving.size for report in reports):  # adapters load before blocks
                 raise self._unknown(adapter)
         return await self._backend.target(Request(adapter=adapter, timeout=body.timeout))
 

@@ -105,6 +105,12 @@ def test_a_generation_resumes_after_any_of_its_tokens(running):
         assert [(e.get("id"), e["text"]) for e in rest] == [(e.get("id"), e["text"]) for e in events[at:]]
 
 
+def test_a_call_cannot_resume_on_weights_that_the_gateway_has_never_seen(running):
+    pin = {"model": running.status()["info"] | {"commit": "earlier"}, "adapter": None}
+    status, answer = post(running, "/v1/generate", json.dumps({"jobs": [{"context": "a"}], "pin": pin, "timeout": 1}))
+    assert status == 409 and b"commit was earlier" in answer
+
+
 def test_scores_equal_transformers(swarm, oracle):
     contexts = [*CONTEXTS, "Past one step. " * 20, "unasked"]
     candidates = [["", " jumps", "x"], ["b", "", "cd"], [[5, 6], "long " * 60], ["one", "two", "one"], []]

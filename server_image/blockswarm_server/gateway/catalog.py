@@ -56,6 +56,10 @@ class Version(NamedTuple):
         return min(sum(block in span.blocks for span in spans) for block in range(self.model.blocks))
 
     @property
+    def since(self) -> float:
+        return min(entry.since for entry in self.entries)
+
+    @property
     def adapters(self) -> dict[str, str]:
         return {name: digest for entry in self.entries for name, digest in entry.report.adapters.items()}
 
@@ -73,7 +77,7 @@ def versions(entries: Iterable[Entry]) -> list[Version]:
             found.setdefault(model, Version(model, [])).entries.append(entry)
 
     def rank(version: Version) -> tuple[bool, bool, float]:
-        return version.copies > 0, not version.missing, min(entry.since for entry in version.entries)
+        return version.copies > 0, not version.missing, version.since
 
     return sorted(found.values(), key=rank, reverse=True) if len(found) > 1 else list(found.values())
 
@@ -89,17 +93,25 @@ def choose(
 
     `own_digest` is that of the request's adapter, if it is the caller's own.
     """
-    known = versions(entries)
-    candidates = [version for version in known if request.pin is None or version.model == request.pin.model]
     shortages = []
-    for version in candidates:
-        outcome = _choose_in(version, request, own_digest, routes, prefer)
-        if isinstance(outcome, Choice):
-            return outcome
-        shortages.append(outcome)
-    if request.pin and known and known[0].model != request.pin.model and _supersedes(known[0], candidates):
-        raise SwarmError(f"the swarm's model has changed: {_difference(request.pin.model, known[0].model)}", "changed")
+    for version in versions(entries):
+        if request.pin is None or version.model == request.pin.model:
+            outcome = _choose_in(version, request, own_digest, routes, prefer)
+            if isinstance(outcome, Choice):
+                return outcome
+            shortages.append(outcome)
+    if request.pin:
+        refuse_superseded(entries, request.pin.model)
     return _with_problems(shortages[0], entries) if shortages else absence(entries)
+
+
+def refuse_superseded(entries: Iterable[Entry], model: ModelInfo) -> None:
+    """Raises if another version has taken this one's place. One that is incomplete is awaited while it is the newer."""
+    known = versions(entries)
+    if not known or known[0].missing:
+        return
+    if all(version.missing and version.since < known[0].since for version in known if version.model == model):
+        raise SwarmError(f"the swarm's model has changed: {_difference(model, known[0].model)}", "changed")
 
 
 def absence(entries: Sequence[Entry]) -> str:
@@ -177,12 +189,6 @@ def _adapter_shortage(version: Version, name: str, digests: list[str], pin: Pin 
         known = ", ".join(sorted(version.adapters)) or "none"
         raise SwarmError(f"no adapter is named {name!r}; the swarm serves: {known}", "not_found")
     return f"adapter {name!r} is not on the servers of all blocks"
-
-
-def _supersedes(best: Version, pinned: list[Version]) -> bool:
-    """A pinned version that is incomplete is still awaited while it is the newer one."""
-    since = min(entry.since for entry in best.entries)
-    return not best.missing and all(v.missing and min(e.since for e in v.entries) < since for v in pinned)
 
 
 def _difference(old: ModelInfo, new: ModelInfo) -> str:

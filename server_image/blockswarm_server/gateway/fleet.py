@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -32,11 +32,6 @@ SWEEP_SECONDS = 0.25
 RETRY_SECONDS = 1.0
 
 T = TypeVar("T")
-
-
-class Served(NamedTuple):
-    info: ModelInfo
-    folder: Path  # holds the config, the tokenizer and the chat templates
 
 
 class Fleet:
@@ -126,21 +121,22 @@ class Fleet:
             raise SwarmError(f"the gateway is at its limit of {MAX_ROUTES} open requests", "overloaded")
         return await self._wait_for(attempt, deadline)
 
-    async def model(self, timeout: float) -> Served:
+    async def model(self, timeout: float) -> ModelInfo:
         """Waits for the version that new routes get."""
 
         async def attempt() -> ModelInfo | str:
             return self.info or catalog.absence(self._roster.entries)
 
-        deadline = time.monotonic() + timeout
-        info = await self._wait_for(attempt, deadline)
-        return Served(info, await self.folder(info, deadline - time.monotonic()))
+        return await self._wait_for(attempt, time.monotonic() + timeout)
 
     async def folder(self, info: ModelInfo, timeout: float) -> Path:
-        """Waits for the files of one version."""
+        """Waits for the config, the tokenizer and the chat templates of one version."""
 
         async def attempt() -> Path | str:
-            return await self._files.folder(info, self._roster.entries) or "no server has sent the model's files"
+            if folder := await self._files.folder(info, self._roster.entries):
+                return folder
+            catalog.refuse_superseded(self._roster.entries, info)
+            return "no server has sent the model's files"
 
         return await self._wait_for(attempt, time.monotonic() + timeout)
 

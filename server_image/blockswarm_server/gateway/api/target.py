@@ -45,7 +45,7 @@ class Backend:
         self._preparing = asyncio.create_task(load())
 
     async def target(self, request: Request, bulk: bool = False) -> "Target":
-        info = request.pin.model if request.pin else (await self.fleet.model(request.timeout)).info
+        info = request.pin.model if request.pin else await self.fleet.model(request.timeout)
         return Target(self, request, info, await self.vocabulary(info, request.timeout), bulk, request.pin)
 
     async def vocabulary(self, info: ModelInfo, timeout: float) -> Vocabulary:

@@ -82,7 +82,8 @@ def _scheme(settings: CalibrationSettings, architecture: Architecture) -> Scheme
         return Scheme("int8", None, architecture.dtype)
     widths = [width for layer in architecture.layers for _, width in linears(layer).values()]
     for layer in architecture.layers:
-        widths += layer.get_submodule(name).down_proj.shape[1:] if (name := experts_name(layer)) else []
+        if name := experts_name(layer):
+            widths += layer.get_submodule(name).down_proj.shape[1:]
     if odd := [width for width in widths if width % 16]:
         raise SwarmError(f"int4 needs matrices whose width 16 divides, and this model has one of {odd[0]}; use int8")
     return Scheme("int4", math.gcd(INT4_GROUP, *widths), architecture.dtype)

@@ -4,6 +4,7 @@ A sample is a conversation, a short text or a window of a long one. It keeps its
 """
 
 import heapq
+import math
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -30,10 +31,10 @@ class Samples:
 
 def draw_samples(settings: CalibrationSettings, tokenizer: Any, length: int) -> Samples:
     """Fewer than were asked for, if the data has no more."""
-    to_hold = min(-(-settings.samples // 16), MOST_HELD_OUT)
+    to_hold = min(math.ceil(settings.samples / 16), MOST_HELD_OUT)
     wanted, chance = settings.samples + to_hold, random.Random(settings.seed)
     pieces = _pieces(read_documents(settings), length * PIECE_CHARACTERS_A_TOKEN)
-    drawn = heapq.nsmallest(wanted, pieces, key=lambda _: chance.random())
+    drawn = heapq.nsmallest(wanted, pieces, key=lambda _: chance.random())  # a uniform draw, in one pass
     start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
     def windows(document: Document) -> list[Tensor]:
@@ -47,10 +48,11 @@ def draw_samples(settings: CalibrationSettings, tokenizer: Any, length: int) -> 
     if not found:
         raise SwarmError(f"{settings.dataset} holds no text to calibrate on")
     chance.shuffle(found)
-    found.sort(key=lambda window: len(window) < length)
+    found.sort(key=lambda window: len(window) < length)  # full windows first
     found = found[:wanted]
     chance.shuffle(found)
-    held = max(len(found) - settings.samples, min(to_hold, (len(found) + 13) // 16))
+    share = math.ceil((len(found) - 2) / 16)  # of too little data; two samples can spare none
+    held = max(len(found) - settings.samples, min(to_hold, share))
     return Samples(found[held:], found[:held])
 
 

@@ -1,6 +1,7 @@
 """One block while it is calibrated: the server's own block, with dense matrices that are watched and then replaced."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Target:
 
     @property
     def weight(self) -> Tensor:
+        """The block's own tensor, so writing to it changes the block."""
         packed: Any = self.module.packed
         return packed.dense()
 
@@ -65,7 +67,7 @@ class Stage:
                 ]
         replaced = {f"{linear}.weight" for linear in weights.matrices}
         kept = architecture.layers[index].state_dict().keys() - replaced
-        self.unquantized = {key: weights.stored[key] for key in kept if not key.startswith(f"{name}.")}
+        self.unquantized = {key: weights.stored[key] for key in kept if ".experts." not in key}
 
     @property
     def names(self) -> list[str]:
@@ -74,7 +76,8 @@ class Stage:
     def run(self, lengths: list[int], hidden: Tensor) -> Tensor:
         lines, pages = [], 0
         for length in lengths:
-            own = list(range(pages, pages := pages - (-length // PAGE_TOKENS)))
+            own = list(range(pages, pages + math.ceil(length / PAGE_TOKENS)))
+            pages += len(own)
             offset = self._architecture.rope_offset(length)
             lines += [Line(at, min(STEP_TOKENS, length - at), own, -1, offset) for at in range(0, length, STEP_TOKENS)]
         self._block.allocate(pages)

@@ -4,6 +4,8 @@ import hashlib
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from transformers import AutoModelForCausalLM
+
 from blockswarm_operator.control import CalibrationSettings
 from blockswarm_server.calibration.pipeline import calibrate
 from tests.support.models import DEVICE
@@ -18,6 +20,13 @@ def settings(model, dataset, **fields):
 
 def run(model, dataset, output, report=lambda progress: None, **fields):
     return calibrate(settings(model, dataset, **fields), lambda digest: Path(output), report)
+
+
+def stock(folder):
+    """A result as transformers loads it, with no tensor missing or left over."""
+    model, found = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not any(found.values())
+    return model
 
 
 def content(folder):

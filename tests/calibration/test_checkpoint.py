@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from blockswarm.arrays import Array
 from blockswarm.checkpoint import INDEX, Checkpoint
@@ -18,16 +18,10 @@ from blockswarm.session import Session
 from blockswarm_server.calibration.samples import draw_samples
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.weights import read_block
-from tests.calibration.runs import run, settings
+from tests.calibration.runs import run, settings, stock
 from tests.engine.oracle import THIRDS, assert_matches, random_tokens
 from tests.support.models import BLOCKS, FAMILIES, reference_model, tiny_checkpoint
 from tests.support.route import Engines
-
-
-def stock(folder):
-    model, found = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
-    assert not any(found.values())
-    return model
 
 
 @torch.no_grad()

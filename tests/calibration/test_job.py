@@ -8,7 +8,7 @@ from blockswarm_operator.control import Progress
 from blockswarm_operator.kube.jobs import JobView, calibration_job
 from blockswarm_operator.kube.naming import Owner
 from blockswarm_operator.kube.pods import GPU
-from blockswarm_operator.spec import Spec
+from tests.support.specs import spec
 
 RESULT = {"folder": "/cache/calibrated/a", "commit": "c1", "perplexity": [2, 3]}
 RUNNING = {"phase": "Running", "podIP": "127.0.0.1"}
@@ -35,12 +35,12 @@ def read(statuses, job_condition=None, progress=None):
 
 def test_it_gets_a_gpu_the_cache_the_hubs_token_and_its_template_but_not_the_swarms_key():
     calibration = {"dataset": "/data/$(HOME).txt", "dataloaderWorkers": 7, "template": {"spec": {"nodeName": "big"}}}
-    spec = {
-        "model": {"name": "org/model", "tokenSecretRef": {"name": "hf"}},
-        "quantization": {"type": "INT4", "calibration": calibration},
-        "cache": {"claimName": "weights"},
-    }
-    job = calibration_job(Owner("team", "smol", "1"), Spec.model_validate(spec), "job", "image:1")
+    asked = spec(
+        model={"name": "org/model", "tokenSecretRef": {"name": "hf"}},
+        quantization={"type": "INT4", "calibration": calibration},
+        cache={"claimName": "weights"},
+    )
+    job = calibration_job(Owner("team", "smol", "1"), asked, "job", "image:1")
     pod = job["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     variables = {each["name"]: each for each in container["env"]}

@@ -12,8 +12,7 @@ from blockswarm_server.calibration.samples import draw_samples
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.kernels import reference, tuned_kernels
 from blockswarm_server.kernels.quantize import quantize
-from tests.calibration.runs import run, settings
-from tests.calibration.test_checkpoint import stock
+from tests.calibration.runs import run, settings, stock
 from tests.support.models import BLOCKS, DEVICE, tiny_checkpoint
 
 INT4 = Scheme("int4", 64, torch.float32)

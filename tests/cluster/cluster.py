@@ -4,10 +4,11 @@ import json
 import os
 import re
 import subprocess
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 TESTCLUSTER = Path(__file__).with_name("testcluster")
@@ -27,12 +28,7 @@ def run(*command, input=None):
 
 
 def wait_for(condition, timeout=PATIENCE):
-    """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(1)
-    return value
+    return wait_until(condition, timeout, pause=1)  # each look runs kubectl
 
 
 @dataclass(frozen=True)

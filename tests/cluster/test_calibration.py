@@ -89,9 +89,8 @@ def test_the_job_names_its_faults_then_runs_and_the_swarm_serves_its_result(stag
 
     # A Job that is deleted runs again, finds its result, and disturbs nothing.
     def traces():
-        return [pod["metadata"]["uid"] for pod in stage.pods("tiny").values()], (
-            result / "config.json"
-        ).stat().st_mtime_ns
+        servers = [pod["metadata"]["uid"] for pod in stage.pods("tiny").values()]
+        return servers, (result / "config.json").stat().st_mtime_ns
 
     before = traces()
     assert len(stage.list(*JOBS)) == 1

@@ -6,6 +6,7 @@ from itertools import count
 
 from blockswarm.protocol import ModelInfo, Span
 from blockswarm_operator.control import NO_BLOCKS, Assignment, Load, Problem, Report, Room, Speed
+from blockswarm_operator.kube.templates import merge
 from blockswarm_operator.memory import Memory
 from blockswarm_operator.observation import Job, Observation, Pod, Trouble
 from blockswarm_operator.placement.coverage import common, holders
@@ -49,11 +50,6 @@ class Process:
         return self.gpu is not None and not self.wait and not self.pod.trouble and not self.pod.terminating
 
 
-def merged(base, changes):
-    both = {key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict)}
-    return base | changes | both
-
-
 class Cluster:
     def __init__(self, gpus=8, *, blocks=30, head=0.0, seed=0, noise=0.0, lag=0, **spec):
         self.gpus = [Gpu() for _ in range(gpus)] if isinstance(gpus, int) else gpus
@@ -72,7 +68,7 @@ class Cluster:
         self.refuses = self.rejects = lambda spec: False  # the API server, and a kubelet
 
     def edit(self, **changes):
-        self.fields = merged(self.fields, changes)
+        self.fields = merge(self.fields, changes)
         self.spec = Spec.model_validate(self.fields)
         self.generation += 1
 
@@ -133,6 +129,14 @@ class Cluster:
             if not each.pod.protected:
                 self.take(DeletePod(each.pod.name, each.pod.uid))
         return not there
+
+    def drained(self, gpu):
+        """Whether the node comes to be empty."""
+        for _ in range(100):
+            if self.drain(gpu):
+                return True
+            assert self.run(1).whole or self.spec.rollout.allow_downtime
+        return False
 
     def run(self, rounds):
         for _ in range(rounds):
@@ -268,3 +272,8 @@ class Cluster:
             plain_reason=self.plain_reason,
             problem=process.problem,
         )
+
+
+def settled(replicas=2, gpus=8, max_blocks=15, **options):
+    """A swarm at rest. By default each server has room for half of the model."""
+    return Cluster(gpus, servers={"replicas": replicas, "maxBlocks": max_blocks}, **options).settle()

@@ -4,8 +4,7 @@ import pytest
 
 from blockswarm_operator.control import Problem
 from blockswarm_operator.steps import CreatePod
-from tests.control.cluster import Cluster, Gpu
-from tests.control.test_rollouts import drained, halves
+from tests.control.cluster import Cluster, Gpu, settled
 
 MISSPELT = {"model": {"name": "org/typo"}}
 CALIBRATED = {"quantization": {"type": "int4", "calibration": {"dataset": "/data/text.jsonl"}}}
@@ -29,7 +28,7 @@ def stand_ins(cluster):
 @STALLED
 @pytest.mark.parametrize("lag", [0, 3])
 def test_it_is_replaced_from_the_earlier_spec_with_its_commit_and_adapters(edit, lag):
-    cluster = halves(lag=lag, adapters=[{"name": "sql", "source": "org/sql"}])
+    cluster = settled(lag=lag, adapters=[{"name": "sql", "source": "org/sql"}])
     whole, cluster.hub["main"] = cluster.whole, "moved on"
     stall(cluster, edit | {"adapters": []}).lose(cluster["server-1"])
     assert cluster.settle().whole == whole
@@ -38,7 +37,7 @@ def test_it_is_replaced_from_the_earlier_spec_with_its_commit_and_adapters(edit,
 
 @STALLED
 def test_all_are_replaced_by_an_operator_that_never_saw_them(edit):
-    cluster = halves()
+    cluster = settled()
     whole = cluster.whole
     for process in earlier(stall(cluster, edit)):
         cluster.lose(process)
@@ -48,12 +47,12 @@ def test_all_are_replaced_by_an_operator_that_never_saw_them(edit):
 
 @STALLED
 def test_a_drain_need_not_wait_for_the_new_weights(edit):
-    cluster = stall(halves(), edit)
-    assert drained(cluster, cluster["server-0"].gpu)
+    cluster = stall(settled(), edit)
+    assert cluster.drained(cluster["server-0"].gpu)
 
 
 def test_a_stand_in_for_a_cordoned_pod_waits_in_peace_for_a_gpu():
-    cluster = halves(gpus=2)
+    cluster = settled(gpus=2)
     cluster.gpus[0].cordoned = True
     assert stall(cluster, MISSPELT).whole and len(stand_ins(cluster)) == 1
 
@@ -71,7 +70,7 @@ def test_one_is_replaced_in_a_pool_that_the_spec_no_longer_has():
 
 
 def test_a_calibration_keeps_the_copies_but_no_more_pods_than_the_spec_asks_for():
-    cluster = stall(halves(replicas=4), CALIBRATED)
+    cluster = stall(settled(replicas=4), CALIBRATED)
     cluster.lose(cluster["server-0"])
     assert cluster.settle().status.copies == 2
     cluster.edit(servers={"replicas": 2})
@@ -79,13 +78,13 @@ def test_a_calibration_keeps_the_copies_but_no_more_pods_than_the_spec_asks_for(
 
 
 def test_a_rollout_gets_no_stand_in_for_a_pod_that_it_can_spare():
-    cluster = stall(halves(replicas=3), MISSPELT)
+    cluster = stall(settled(replicas=3), MISSPELT)
     cluster.lose(cluster["server-0"])
     assert cluster.settle().whole and not stand_ins(cluster)
 
 
 def test_undoing_the_edit_keeps_the_stand_in():
-    cluster = stall(halves(), MISSPELT)
+    cluster = stall(settled(), MISSPELT)
     cluster.lose(cluster["server-0"])
     pods = {each.pod.uid for each in earlier(cluster.settle())}
     cluster.edit(model={"name": "org/model"})
@@ -94,7 +93,7 @@ def test_undoing_the_edit_keeps_the_stand_in():
 
 @pytest.mark.parametrize("surge", [0, 1])
 def test_no_stand_in_takes_the_gpu_that_a_rollout_frees_on_purpose(surge):
-    cluster = halves(gpus=2, rollout={"allowDowntime": True, "maxSurge": surge})
+    cluster = settled(gpus=2, rollout={"allowDowntime": True, "maxSurge": surge})
     cluster.edit(quantization={"type": "int8"})
     assert cluster.settle().whole[0].quantization == "int8"
     assert not stand_ins(cluster)
@@ -103,7 +102,7 @@ def test_no_stand_in_takes_the_gpu_that_a_rollout_frees_on_purpose(surge):
 @pytest.mark.parametrize("surge", [0, 1])
 @pytest.mark.parametrize("obstacle", ["gpus", "refused"])
 def test_a_swarm_that_can_get_no_stand_in_goes_on_to_the_new_weights(obstacle, surge):
-    cluster = halves(gpus=2, rollout={"maxSurge": surge})
+    cluster = settled(gpus=2, rollout={"maxSurge": surge})
     cluster.edit(quantization={"type": "int8"})
     cluster.settle().lose(cluster["server-0"])
     if obstacle == "refused":
@@ -113,7 +112,7 @@ def test_a_swarm_that_can_get_no_stand_in_goes_on_to_the_new_weights(obstacle, s
 
 
 def test_a_stand_in_is_not_made_from_a_template_that_never_ran():
-    cluster = halves()
+    cluster = settled()
     cluster.refuses = lambda spec: spec.servers.cache_tokens == 4096
     cluster.edit(servers={"cacheTokens": 4096})
     cluster.run(60)

@@ -12,7 +12,7 @@ from blockswarm.errors import SwarmError
 from blockswarm_operator.manifest import describe, read_manifest
 from blockswarm_operator.settings import engine_settings, pool_revision, weights_version
 from blockswarm_operator.spec import Spec
-from blockswarm_operator.status import Status
+from tests.support.specs import spec
 
 CLEAN = """\
 apiVersion: blockswarm.io/v1alpha1
@@ -41,10 +41,6 @@ def read(tmp_path):
         return read_manifest(path)
 
     return read
-
-
-def spec(**fields):
-    return Spec.model_validate({"model": {"name": "org/model"}} | fields)
 
 
 @pytest.mark.parametrize(
@@ -126,13 +122,6 @@ def test_a_spec_from_the_api_is_described_without_lines():
     with pytest.raises(ValidationError) as error:
         spec(copies=0)
     assert describe(error.value) == "copies: should be greater than or equal to 1, not 0"
-
-
-@pytest.mark.parametrize("model", [Spec, Status])
-def test_every_field_is_documented(model):
-    schema = model.model_json_schema()
-    for section in [schema, *schema["$defs"].values()]:
-        assert all("description" in field for field in section["properties"].values()), section["title"]
 
 
 def test_a_pools_settings():

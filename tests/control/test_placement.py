@@ -12,11 +12,7 @@ from blockswarm_operator.placement.throughput import throughput
 from blockswarm_operator.reconcile import reconcile
 from blockswarm_operator.status import Reason
 from blockswarm_operator.steps import Assign, CreatePod
-from tests.control.cluster import Cluster, Gpu
-
-
-def swarm(replicas, gpus=8, max_blocks=15, **options):
-    return Cluster(gpus, servers={"replicas": replicas, "maxBlocks": max_blocks}, **options).settle()
+from tests.control.cluster import Cluster, Gpu, settled
 
 
 def spans_asked(cluster):
@@ -39,7 +35,7 @@ def last_holder(cluster):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_siblings_are_placed_together_and_once(seed):
-    cluster = swarm(2, seed=seed)
+    cluster = settled(2, seed=seed)
     assert spans_asked(cluster) == [("smol-server-0", Span(0, 15)), ("smol-server-1", Span(15, 30))]
     assert len(cluster.happened(Reason.PLACED)) == 1
 
@@ -52,7 +48,7 @@ def test_a_sibling_that_never_starts_holds_nobody_for_long():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_noise_moves_nothing_and_a_fall_brings_one_plan(seed):
-    cluster = swarm(3, noise=0.1, head=8, seed=seed)
+    cluster = settled(3, noise=0.1, head=8, seed=seed)
     cluster.rate = 50
     writes = cluster.run(30).writes
     assert cluster.run(200).writes == writes
@@ -63,13 +59,13 @@ def test_noise_moves_nothing_and_a_fall_brings_one_plan(seed):
 
 @pytest.mark.parametrize("speeds", [(1000,) * 4, (300, 1000, 1000, 4000)])
 def test_noise_brings_no_search_that_could_not_pay(speeds, monkeypatch):
-    cluster = swarm(4, [Gpu(speed=speed) for speed in speeds], noise=0.05).run(100)
+    cluster = settled(4, [Gpu(speed=speed) for speed in speeds], noise=0.05).run(100)
     monkeypatch.setattr("blockswarm_operator.balancing.place", lambda *_: pytest.fail("it searched"))
     cluster.run(200)
 
 
 def test_a_slow_holder_of_the_last_block_is_relieved_with_no_restart():
-    cluster = swarm(3, head=8)
+    cluster = settled(3, head=8)
     pods, slow = cluster.pods, last_holder(cluster)
     slow.gpu.speed /= 4
     before = capacity(cluster)
@@ -81,7 +77,7 @@ def test_a_slow_holder_of_the_last_block_is_relieved_with_no_restart():
 
 @pytest.mark.parametrize("rebalancing", [{"enabled": False}, {"minGain": 5}])
 def test_rebalancing_can_be_held_back(rebalancing):
-    cluster = swarm(3, head=8, rebalancing=rebalancing)
+    cluster = settled(3, head=8, rebalancing=rebalancing)
     spans, slow = cluster.spans, last_holder(cluster)
     slow.gpu.speed /= 4
     assert cluster.run(100).spans == spans
@@ -89,7 +85,7 @@ def test_rebalancing_can_be_held_back(rebalancing):
 
 
 def test_the_cooldown_delays_a_second_move_but_not_a_repair():
-    cluster = swarm(3, gpus=3, head=8, rebalancing={"cooldownSeconds": 200})
+    cluster = settled(3, gpus=3, head=8, rebalancing={"cooldownSeconds": 200})
     slow = last_holder(cluster)
     slow.gpu.speed /= 4
     assert len(cluster.run(40).happened(Reason.REBALANCED)) == 1
@@ -104,28 +100,28 @@ def test_the_cooldown_delays_a_second_move_but_not_a_repair():
 
 
 def test_a_lost_pod_is_replaced_and_takes_its_span_back():
-    cluster = swarm(2)
+    cluster = settled(2)
     cluster.lose(cluster["server-1"])
     assert cluster.run(1).status.missing_blocks == "15:30"
     assert cluster.settle().spans == [Span(0, 15), Span(15, 30)]
 
 
 def test_a_server_that_restarts_in_place_keeps_its_span():
-    cluster = swarm(3)
+    cluster = settled(3)
     cluster.steps.clear()
     cluster.crash(cluster["server-0"])
     assert not spans_asked(cluster.settle())
 
 
 def test_copies_are_restored_even_with_rebalancing_off():
-    cluster = swarm(3, rebalancing={"enabled": False})
+    cluster = settled(3, rebalancing={"enabled": False})
     cluster.edit(servers={"replicas": 4})
     assert cluster.settle().status.copies == 2
     assert len(cluster.happened(Reason.REPLICATED)) == 1
 
 
 def test_the_report_of_a_pods_predecessor_is_not_counted():
-    cluster = swarm(1, max_blocks=30)
+    cluster = settled(1, max_blocks=30)
     old = cluster["server-0"]
     new = Pod(name=old.pod.name, uid="new", pool="server", revision=old.pod.revision)
     late = Observation(
@@ -143,7 +139,7 @@ def test_the_report_of_a_pods_predecessor_is_not_counted():
 
 
 def test_one_missed_report_changes_nothing():
-    cluster = swarm(3)
+    cluster = settled(3)
     writes, cluster["server-0"].silent = cluster.writes, True
     cluster.run(2)["server-0"].silent = False
     assert cluster.run(20).writes == writes
@@ -151,7 +147,7 @@ def test_one_missed_report_changes_nothing():
 
 @pytest.mark.parametrize("fault", ["silent", "stalled"])
 def test_a_hung_server_is_covered_for_and_replaced(fault):
-    cluster = swarm(3)
+    cluster = settled(3)
     hung = cluster["server-0"]
     hung.serving, hung.silent = Span(0, 0), fault == "silent"
     hung.problem = Problem("ComputeStalled", "no step has ended for 60 s")
@@ -161,7 +157,7 @@ def test_a_hung_server_is_covered_for_and_replaced(fault):
 
 
 def test_the_commit_is_pinned_until_the_spec_names_another_revision():
-    cluster = swarm(2)
+    cluster = settled(2)
     cluster.hub["main"] = "c9"
     cluster.lose(cluster["server-0"])
     cluster.settle().edit(servers={"replicas": 0})
@@ -173,7 +169,7 @@ def test_the_commit_is_pinned_until_the_spec_names_another_revision():
 
 
 def test_a_folder_that_changes_under_a_swarm_is_named():
-    cluster = swarm(2, model={"name": "/models/smol"})
+    cluster = settled(2, model={"name": "/models/smol"})
     cluster.hub["main"] = "c2"
     cluster.lose(cluster["server-0"])
     assert cluster.run(20).condition("Ready") == ("False", "LoadFailed")
@@ -183,13 +179,13 @@ def test_a_folder_that_changes_under_a_swarm_is_named():
 
 
 def test_auto_picks_a_dtype_that_every_gpu_runs():
-    cluster = swarm(3, [Gpu(), Gpu(), Gpu(dtypes=("float16", "float32"))])
+    cluster = settled(3, [Gpu(), Gpu(), Gpu(dtypes=("float16", "float32"))])
     assert cluster.status.model.dtype == "float16"
     assert len(cluster.spans) == 3 and len(cluster.served()) == 1
 
 
 def test_a_pod_stuck_terminating_on_a_lost_node_holds_nothing_back():
-    cluster = swarm(3, head=8)
+    cluster = settled(3, head=8)
     lost = cluster["server-0"]
     lost.pod, lost.wait = replace(lost.pod, terminating=True), 10**6
     assert cluster.settle(still=70).condition("Progressing") == ("False", "Settled")
@@ -199,7 +195,7 @@ def test_a_pod_stuck_terminating_on_a_lost_node_holds_nothing_back():
 
 
 def test_an_operator_that_cannot_reach_healthy_pods_leaves_them_alone():
-    cluster = swarm(3)
+    cluster = settled(3)
     for process in cluster.processes.values():
         process.pod, process.silent = replace(process.pod, ready=True), True
     cluster.restart_operator()
@@ -209,7 +205,7 @@ def test_an_operator_that_cannot_reach_healthy_pods_leaves_them_alone():
 
 
 def test_a_new_operator_waits_for_a_late_first_report():
-    cluster = swarm(3)
+    cluster = settled(3)
     cluster.restart_operator()
     cluster.steps.clear()
     cluster["server-0"].silent = True
@@ -218,7 +214,7 @@ def test_a_new_operator_waits_for_a_late_first_report():
 
 
 def test_a_server_that_loses_room_sheds_blocks_only_if_the_model_still_fits():
-    cluster = swarm(2, max_blocks=20)
+    cluster = settled(2, max_blocks=20)
     cluster["server-0"].gpu.blocks = 9
     assert cluster.settle().spans == [Span(0, 20), Span(10, 30)]
     cluster["server-0"].gpu.blocks = 12

@@ -6,13 +6,9 @@ from blockswarm.protocol import Span
 from blockswarm_operator.control import Problem
 from blockswarm_operator.status import Reason
 from blockswarm_operator.steps import CreatePod, DeletePod
-from tests.control.cluster import Cluster, Gpu
+from tests.control.cluster import Cluster, settled
 
 HALVES = [Span(0, 15), Span(15, 30)]
-
-
-def halves(gpus=8, replicas=2, **options):
-    return Cluster(gpus, servers={"replicas": replicas, "maxBlocks": 15}, **options).settle()
 
 
 def images(cluster):
@@ -20,7 +16,7 @@ def images(cluster):
 
 
 def test_scaling_up_down_and_to_zero():
-    cluster = halves()
+    cluster = settled()
     cluster.edit(servers={"replicas": 4})
     assert cluster.settle().spans == sorted(HALVES * 2)
     assert (cluster.status.replicas, cluster.status.ready_replicas, cluster.status.copies) == (4, 4, 2)
@@ -33,13 +29,13 @@ def test_scaling_up_down_and_to_zero():
 
 
 def test_scaling_down_moves_blocks_first():
-    cluster = Cluster([Gpu(speed=speed) for speed in (1000, 1000, 1000)], servers={"replicas": 3, "maxBlocks": 16})
-    cluster.settle().edit(servers={"replicas": 2})
+    cluster = settled(3, gpus=3, max_blocks=16)
+    cluster.edit(servers={"replicas": 2})
     assert cluster.settle().spans == [Span(0, 16), Span(14, 30)]
 
 
 def test_scaling_below_what_covers_the_model_needs_allow_downtime():
-    cluster = halves()
+    cluster = settled()
     cluster.edit(servers={"replicas": 1})
     assert cluster.settle().spans == HALVES
     assert cluster.condition("Progressing") == ("False", "NoSpareCapacity")
@@ -51,7 +47,7 @@ def test_scaling_below_what_covers_the_model_needs_allow_downtime():
 @pytest.mark.parametrize("lag", [0, 3])
 @pytest.mark.parametrize("replicas", [2, 3, 4])
 def test_a_new_image_rolls_within_the_surge(replicas, lag):
-    cluster = halves(replicas=replicas, lag=lag)
+    cluster = settled(replicas=replicas, lag=lag)
     cluster.image = "image:2"
     assert images(cluster.settle()) == ["image:2"] * replicas
     assert cluster.most_pods == replicas + 1
@@ -65,7 +61,7 @@ def test_a_new_image_rolls_within_the_surge(replicas, lag):
 )
 @pytest.mark.parametrize("replicas", [2, 5])
 def test_new_weights_are_whole_before_the_old_go(change, replicas):
-    cluster = halves(replicas=replicas)
+    cluster = settled(replicas=replicas)
     old, pods = cluster.whole, cluster.pods
     cluster.edit(**change)
     assert cluster.run(1).condition("Ready")[0] == "False"
@@ -77,7 +73,7 @@ def test_new_weights_are_whole_before_the_old_go(change, replicas):
 
 
 def test_an_old_pod_evicted_during_a_change_of_revision_is_not_replaced_with_a_mixed_route():
-    cluster = halves()
+    cluster = settled()
     cluster.edit(model={"revision": "v2"})
     cluster.run(3).lose(cluster["server-1"])
     cluster.settle()
@@ -86,14 +82,14 @@ def test_an_old_pod_evicted_during_a_change_of_revision_is_not_replaced_with_a_m
 
 
 def test_with_no_spare_gpu_pods_roll_in_place_if_the_rest_have_room():
-    cluster = halves(gpus=3, replicas=3)
+    cluster = settled(gpus=3, replicas=3)
     cluster.image = "image:2"
     assert images(cluster.settle()) == ["image:2"] * 3
 
 
 @pytest.mark.parametrize("obstacle", ["gpus", "quota", "surge"])
 def test_two_full_gpus_wait_for_allow_downtime(obstacle):
-    cluster = halves(gpus=2 if obstacle == "gpus" else 8, rollout={"maxSurge": int(obstacle != "surge")})
+    cluster = settled(gpus=2 if obstacle == "gpus" else 8, rollout={"maxSurge": int(obstacle != "surge")})
     cluster.image, cluster.quota = "image:2", 2 if obstacle == "quota" else None
     assert cluster.run(60).spans == HALVES
     assert cluster.condition("Progressing") == ("False", "NoSpareCapacity")
@@ -105,14 +101,14 @@ def test_two_full_gpus_wait_for_allow_downtime(obstacle):
 
 
 def test_allow_downtime_causes_none_where_a_gpu_is_spare():
-    cluster = halves(rollout={"allowDowntime": True})
+    cluster = settled(rollout={"allowDowntime": True})
     cluster.edit(quantization={"type": "int8"})
     assert cluster.settle().whole[0].quantization == "int8"
     assert cluster.outages == 0
 
 
 def test_a_refused_template_is_no_lack_of_room_and_takes_no_server_down():
-    cluster = halves(rollout={"allowDowntime": True})
+    cluster = settled(rollout={"allowDowntime": True})
     pods, cluster.refuses = cluster.pods, lambda spec: spec.servers.template
     cluster.edit(servers={"template": {"spec": {"nodeSelecter": {}}}})
     assert cluster.run(100).pods == pods
@@ -124,7 +120,7 @@ def test_pods_that_their_node_rejects_are_tried_ever_more_slowly_until_one_runs(
         cluster.steps.clear()
         return sum(isinstance(step, CreatePod) for step in cluster.run(rounds).steps)
 
-    cluster = halves(replicas=3)
+    cluster = settled(replicas=3)
     for _ in range(2):  # a pod that has run wipes the slate
         cluster.rejects = lambda spec: True
         cluster.lose(next(iter(cluster.processes.values())))
@@ -142,7 +138,7 @@ def test_an_edit_does_not_wait_for_the_backoff_of_rejected_pods():
 
 
 def test_a_bad_image_stops_the_rollout_and_reverting_ends_it():
-    cluster = halves(replicas=4)
+    cluster = settled(replicas=4)
     pods = cluster.pods
     cluster.image, cluster.bad_images = "typo", {"typo"}
     assert pods < cluster.settle().pods
@@ -164,7 +160,7 @@ def test_a_default_image_that_is_not_rolled_out_still_replaces_the_pods_that_fai
 
 
 def test_a_misspelt_model_leaves_the_old_one_serving():
-    cluster = halves()
+    cluster = settled()
     pods, cluster.bad_models = cluster.pods, {"org/typo": Problem("ModelNotFound", "no such model")}
     cluster.edit(model={"name": "org/typo"})
     assert pods < cluster.settle().pods
@@ -173,13 +169,13 @@ def test_a_misspelt_model_leaves_the_old_one_serving():
 
 
 def test_a_swarm_that_is_down_takes_its_fix_without_a_spare_gpu():
-    cluster = Cluster(2, servers={"replicas": 2, "maxBlocks": 10}).settle()
+    cluster = settled(gpus=2, max_blocks=10)
     cluster.edit(servers={"maxBlocks": 15})
     assert cluster.settle().spans == HALVES
 
 
 def test_a_swarm_moves_to_another_pool():
-    cluster = halves()
+    cluster = settled()
     cluster.edit(servers={"replicas": 0}, extraPools=[{"name": "spot", "replicas": 3, "maxBlocks": 10}])
     assert sorted(cluster.settle().processes) == ["smol-spot-0", "smol-spot-1", "smol-spot-2"]
     cluster.edit(servers={"replicas": 2}, extraPools=[])
@@ -189,7 +185,7 @@ def test_a_swarm_moves_to_another_pool():
 
 @pytest.mark.parametrize("period", [1, 4, 7])
 def test_an_operator_that_keeps_restarting_finishes_a_rollout(period):
-    cluster = halves(replicas=3)
+    cluster = settled(replicas=3)
     cluster.image = "image:2"
     for _ in range(200 // period):
         cluster.run(period).restart_operator()
@@ -198,14 +194,14 @@ def test_an_operator_that_keeps_restarting_finishes_a_rollout(period):
 
 
 def test_a_new_operator_restarts_nothing():
-    cluster = halves(replicas=3)
+    cluster = settled(replicas=3)
     writes = cluster.writes
     cluster.restart_operator()
     assert cluster.run(50).writes == writes
 
 
 def test_edits_that_need_no_restart_cause_none():
-    cluster = halves()
+    cluster = settled()
     cluster.steps.clear()
     cluster.edit(
         adapters=[{"name": "sql", "source": "org/sql"}],
@@ -220,40 +216,33 @@ def test_edits_that_need_no_restart_cause_none():
 
 
 def test_a_lagging_pod_list_gives_one_pod_a_slot():
-    cluster = halves(replicas=3, lag=4)
+    cluster = settled(replicas=3, lag=4)
     assert cluster.most_pods == 3
 
 
-def drained(cluster, gpu):
-    return any(cluster.run(1).drain(gpu) for _ in range(100))
-
-
 def test_the_budget_protects_one_route():
-    cluster = halves(replicas=4)
+    cluster = settled(replicas=4)
     assert list(cluster.served(only=lambda process: process.pod.protected).values()) == [[1] * 30]
 
 
 @pytest.mark.parametrize(("gpus", "replicas"), [(3, 2), (3, 3), (4, 4)])
 def test_a_drained_node_hands_over_first(gpus, replicas):
     for index in range(replicas):
-        cluster = halves(gpus, replicas)
-        gpu = cluster[f"server-{index}"].gpu
-        while not cluster.drain(gpu):
-            assert cluster.run(1).whole
-            assert cluster.now < 1.8e9 + 300
+        cluster = settled(replicas, gpus)
+        assert cluster.drained(cluster[f"server-{index}"].gpu)
         assert not cluster.happened(Reason.NO_SPARE_CAPACITY)
 
 
 def test_a_drain_with_nowhere_to_go_waits_and_says_so():
-    cluster = halves(gpus=2)
-    assert not drained(cluster, cluster.gpus[0])
+    cluster = settled(gpus=2)
+    assert not cluster.drained(cluster.gpus[0])
     assert cluster.condition("Progressing") == ("False", "NoSpareCapacity")
     cluster.edit(rollout={"allowDowntime": True})
-    assert drained(cluster, cluster.gpus[0])
+    assert cluster.drained(cluster.gpus[0])
 
 
 def test_a_cordon_alone_takes_no_pod_that_cannot_be_replaced():
-    cluster = halves(gpus=4, replicas=4)
+    cluster = settled(gpus=4, replicas=4)
     pods, cluster.gpus[0].cordoned = cluster.pods, True
     assert pods < cluster.settle().pods
     cluster.gpus[0].cordoned = False

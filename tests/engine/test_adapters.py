@@ -16,7 +16,8 @@ from blockswarm.session import Session
 from tests.engine.oracle import THIRDS, assert_matches, local_logits, random_tokens
 from tests.support.adapters import peft_adapter
 from tests.support.models import FAMILIES, reference_model, tiny_checkpoint
-from tests.support.route import Engines, wait_until
+from tests.support.route import Engines
+from tests.support.waiting import wait_until
 
 OPTIONS = {
     "default": {},

@@ -18,7 +18,8 @@ from blockswarm_server.engine.memory import Footprint
 from blockswarm_server.engine.runner import Runner
 from tests.engine.oracle import assert_matches, local_logits, random_tokens
 from tests.support.models import reference_model
-from tests.support.route import Engines, wait_until
+from tests.support.route import Engines
+from tests.support.waiting import wait_until
 
 GIB = 1 << 30
 

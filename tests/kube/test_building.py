@@ -9,14 +9,10 @@ from blockswarm_operator.kube.naming import Owner
 from blockswarm_operator.kube.pods import GPU, gateway_template, server_pod
 from blockswarm_operator.kube.reading import read_server
 from blockswarm_operator.kube.templates import merge
-from blockswarm_operator.spec import Spec
 from blockswarm_operator.steps import CreatePod
+from tests.support.specs import spec
 
 OWNER = Owner("team", "smol", "uid-1")
-
-
-def spec(**fields):
-    return Spec.model_validate({"model": {"name": "org/model"}} | fields)
 
 
 def server(pool="server", **fields):
@@ -104,16 +100,14 @@ def test_a_template_replaces_a_volume_or_a_variable_whole():
 @pytest.mark.parametrize(("grace", "lingers"), [(0, False), (5, False), (30, True)])
 def test_a_gateway_lingers_only_within_its_grace_period(grace, lingers):
     gateway = {"template": {"spec": {"terminationGracePeriodSeconds": grace}}}
-    assert (
-        "lifecycle" in gateway_template(OWNER, spec(gateway=gateway), "image:1")["spec"]["containers"][0]
-    ) == lingers
+    (container,) = gateway_template(OWNER, spec(gateway=gateway), "image:1")["spec"]["containers"]
+    assert ("lifecycle" in container) == lingers
 
 
 def test_a_null_removes_a_field():
     limits = {GPU: None, "nvidia.com/mig-1g.10gb": 1}
-    assert templated(resources={"limits": limits})["containers"][0]["resources"] == {
-        "limits": {"nvidia.com/mig-1g.10gb": 1}
-    }
+    (container,) = templated(resources={"limits": limits})["containers"]
+    assert container["resources"] == {"limits": {"nvidia.com/mig-1g.10gb": 1}}
 
 
 def test_a_template_cannot_relabel_a_pod_into_another_swarm():

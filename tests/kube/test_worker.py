@@ -3,6 +3,7 @@
 import asyncio
 import copy
 from collections import Counter
+from time import monotonic
 from uuid import uuid4
 
 import pytest
@@ -30,6 +31,7 @@ class World:
         self.objects = {("ModelSwarm", "smol"): self.swarm}
         self.requests = Counter()
         self.rounds = 0
+        self.skipped = 0  # seconds by which the worker's clock is ahead
         self.down = False
         self.refuses = lambda body: False
 
@@ -105,6 +107,7 @@ async def world(monkeypatch):
     world = World()
     for pause in "SHORTEST_PAUSE", "BUSY_PAUSE", "QUIET_PAUSE":
         monkeypatch.setattr(module, pause, 0)
+    monkeypatch.setattr(module, "monotonic", lambda: monotonic() + world.skipped)
     monkeypatch.setattr(module, "poll_reports", world.poll_reports)
     context = Context(world, None, Installation(server_image="image:1", own_namespace="system"), set(), Metrics())
     world.worker = Worker(context, world.swarm)
@@ -128,10 +131,10 @@ async def test_the_budget_counts_the_pods_that_cover_the_model(world):
     assert world.objects["PodDisruptionBudget", "smol-server"]["spec"]["minAvailable"] == 2
 
 
-async def test_an_edit_and_deletions_that_no_watch_told_of_are_found_in_time(world, monkeypatch):
+async def test_an_edit_and_deletions_that_no_watch_told_of_are_found_in_time(world):
     world.swarm["spec"]["servers"]["replicas"] = 3
     del world.objects["Service", "smol"], world.objects["Secret", "smol-access"]
-    monkeypatch.setattr(module, "monotonic", lambda now=module.monotonic: now() + module.RESYNC_SECONDS)
+    world.skipped += module.RESYNC_SECONDS
     await world.play(5)
     assert len(world.names("Pod")) == 3
     assert {("Service", "smol"), ("Secret", "smol-access")} <= world.objects.keys()
@@ -152,9 +155,9 @@ async def test_edits_by_hand_are_undone_but_for_a_services_type_and_a_restart(wo
     assert await world.play(10) == {}
 
 
-async def test_a_deleted_secret_is_back_within_a_minute(world, monkeypatch):
+async def test_a_deleted_secret_is_back_within_a_minute(world):
     del world.objects["Secret", "smol-access"]
-    monkeypatch.setattr(module, "monotonic", lambda now=module.monotonic: now() + 56)
+    world.skipped += 56
     await world.play(5)
     assert ("Secret", "smol-access") in world.objects
 
@@ -187,9 +190,9 @@ async def test_a_calibration_whose_pods_keep_being_evicted_is_given_up(world):
     assert "given up, and runs again if you delete it; its node evicted it: no disk" in str(world.swarm["status"])
 
 
-async def test_a_swarm_is_not_ready_while_its_address_is_someone_elses(world, monkeypatch):
+async def test_a_swarm_is_not_ready_while_its_address_is_someone_elses(world):
     world.objects["Service", "smol"] = {"kind": "Service", "metadata": {"name": "smol"}}
-    monkeypatch.setattr(module, "monotonic", lambda now=module.monotonic: now() + module.RESYNC_SECONDS)
+    world.skipped += module.RESYNC_SECONDS
     await world.play(5)
     ready = world.swarm["status"]["conditions"][0]
     assert ready["status"] == "False"

@@ -4,18 +4,14 @@ from fractions import Fraction
 
 import pytest
 
-from blockswarm_operator.spec import Spec
 from blockswarm_server.local.devices import Slot, find_gpus, find_slot
-
-
-def spec(replicas, device="cuda"):
-    return Spec.model_validate({"model": {"name": "org/model"}, "servers": {"replicas": replicas, "device": device}})
+from tests.support.specs import spec
 
 
 def deal(replicas, gpus, count=None):
     slots = []
     for _ in range(count or replicas):
-        slots.append(find_slot("cuda", spec(replicas), gpus, slots))
+        slots.append(find_slot("cuda", spec(servers={"replicas": replicas}), gpus, slots))
     return [slot and (slot.gpu, slot.share) for slot in slots]
 
 
@@ -29,11 +25,11 @@ def test_more_servers_than_gpus_share_them():
 
 
 def test_a_gpu_that_a_running_server_fills_takes_no_other():
-    assert find_slot("cuda", spec(2), "a", [Slot("a", Fraction(1))]) is None
+    assert find_slot("cuda", spec(servers={"replicas": 2}), "a", [Slot("a", Fraction(1))]) is None
 
 
 def test_cpu_servers_share_the_memory():
-    assert find_slot("cpu", spec(4, "cpu"), [], []) == Slot(None, Fraction(1, 4))
+    assert find_slot("cpu", spec(servers={"replicas": 4, "device": "cpu"}), [], []) == Slot(None, Fraction(1, 4))
 
 
 @pytest.mark.parametrize(("visible", "gpus"), [("2, 3", ["2", "3"]), ("", []), ("-1", [])])

@@ -13,8 +13,8 @@ from blockswarm import Swarm, downloads
 from blockswarm.downloads import is_intact
 from tests.support.hub import COMMIT, REPOSITORY, Hub
 from tests.support.models import tiny_checkpoint
-from tests.support.route import wait_until
 from tests.support.swarm import LocalSwarm
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

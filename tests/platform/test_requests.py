@@ -12,8 +12,8 @@ import pytest
 from blockswarm import Swarm
 from blockswarm_server.gateway.admission import QUEUE_REQUESTS
 from tests.mesh.clients import cache_is_free, until
-from tests.support.route import wait_until
 from tests.support.swarm import PATIENCE, LocalSwarm, fetch
+from tests.support.waiting import wait_until
 
 PROMPT_TOKENS, NEW_TOKENS = 14, 34  # so that streams outgrow their first pages, and some lose their cache
 SECRET = "my-private-words"

@@ -16,8 +16,8 @@ from blockswarm.endpoint import Endpoint
 from blockswarm.protocol import RouteRequest
 from blockswarm_server.mesh.tls import listening_with
 from tests.support.certificates import self_signed
-from tests.support.route import wait_until
 from tests.support.swarm import LocalSwarm, replace_file
+from tests.support.waiting import wait_until
 
 
 def answers(url, trusted):

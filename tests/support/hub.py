@@ -46,7 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif hub.broken and hub.cut.is_set() and self.command == "GET":
             self._answer(502)
         else:
-            hub.downloaded += [name] * (self.command == "GET")
+            if self.command == "GET":
+                hub.downloaded.append(name)
             self._answer(200, hub.files[name], {"ETag": _digest(hub.files[name]), "X-Repo-Commit": COMMIT}, hub.broken)
 
     do_HEAD = do_GET

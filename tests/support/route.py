@@ -14,14 +14,7 @@ from blockswarm_operator.control import Assignment, EngineSettings
 from blockswarm_server.calls import Call, Hop, Release
 from blockswarm_server.engine.engine import Engine
 from tests.support.models import DEVICE
-
-
-def wait_until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
+from tests.support.waiting import wait_until
 
 
 class Engines:
@@ -65,6 +58,12 @@ class Engines:
         pin = request.pin or Pin(report.model, request.adapter and report.adapters[request.adapter])
         return _Route(self, pin, tuple(Hop(str(index), span) for index, span in enumerate(self.cuts)))
 
+    def expect_reply(self):
+        """An id for a call, and the future of its outcome."""
+        id, future = next(self._ids), asyncio.get_running_loop().create_future()
+        self._replies[id] = future
+        return id, future
+
     def send(self, calls):
         by_engine = defaultdict(list)
         for call in calls:
@@ -99,13 +98,9 @@ class _Route:
         calls, futures = [], []
         for work in works:
             hops = self._hops[::-1] if isinstance(work, Backward) else self._hops
-            calls.append(
-                Call(
-                    next(self._engines._ids), "test", self._session, self._since, timeout, self.pin.adapter, hops, work
-                )
-            )
-            futures.append(asyncio.get_running_loop().create_future())
-            self._engines._replies[calls[-1].id] = futures[-1]
+            id, future = self._engines.expect_reply()
+            calls.append(Call(id, "test", self._session, self._since, timeout, self.pin.adapter, hops, work))
+            futures.append(future)
         self._engines.send(calls)
         outcomes = await asyncio.gather(*futures)
         for outcome in outcomes:

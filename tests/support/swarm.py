@@ -128,13 +128,13 @@ class LocalSwarm:
 
     server_command = ("-m", "blockswarm", "server")
 
-    def __init__(self, model, spans, *, adapters=None, gateways=1, prefix_cache=True, speculation=True, **engine):
+    def __init__(self, model, spans, *, adapters=None, gateways=1, speculation=True, **engine):
         self.token = secrets.token_urlsafe()
         self.servers, self.gateways = [], []
         self._spans = spans
         self._adapters = adapters or {}
         self._engine = {"model": str(model), "dtype": "float32", "device": DEVICE, "tuned": False} | engine
-        self._options = {"prefix_cache": prefix_cache, "speculation": speculation}
+        self._speculation = speculation
         self._seed_ports = [free_port() for _ in range(gateways)]
 
     def __enter__(self):
@@ -223,7 +223,7 @@ class LocalSwarm:
             model=self._engine["model"],
             token_file=str(self.token_file),
             port=free_port(),
-            **self._options,
+            speculation=self._speculation,
         )
         name = f"gateway-{len(self.gateways)}"
         self.gateways.append(Gateway(self.folder, name, ("-m", "blockswarm", "gateway"), settings))

@@ -23,7 +23,7 @@ from blockswarm_operator.control import Load, Speed
 from blockswarm_server.calls import Call, Release
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
-from blockswarm_server.mesh.messages import GATEWAY_PATH, SERVER_PATIENCE_SECONDS, Begin, Status
+from blockswarm_server.mesh.messages import GATEWAY_PATH, PROTOCOL, SERVER_PATIENCE_SECONDS, Begin, Status
 from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
 from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
@@ -59,7 +59,7 @@ async def status_of(url):
 
 
 @asynccontextmanager
-async def faulty_server(swarm, span):
+async def faulty_server(swarm, span, path=GATEWAY_PATH):
     """A member that looks the fastest, takes no calls from other servers, and dies halfway through each reply."""
     member = Member(replace(swarm.servers[0].settings.mesh, port=free_port()), "127.0.0.1", "faulty")
     fast = {"speed": Speed(1e12, 1e-12, 0), "load": Load(cache_tokens=1024, free_tokens=1024)}
@@ -78,9 +78,8 @@ async def faulty_server(swarm, span):
         await link.serve(socket, wire.Parser(Call | Release | Begin), receive, patience=PATIENCE)
         return socket
 
-    async with member.listen(member.settings.port, [web.get(GATEWAY_PATH, serve)], member.keyring.listening()):
+    async with member.listen(member.settings.port, [web.get(path, serve)], member.keyring.listening()):
         announcing = asyncio.create_task(Discovery(member).announce(linked))
-        await until(swarm, lambda status: any(server["name"] == "faulty" for server in status["servers"]))
         yield
         announcing.cancel()
         await asyncio.wait([announcing])
@@ -100,8 +99,20 @@ async def test_a_session_leaves_a_faulty_server_and_others_carry_on(swarm, conne
     with Writer(connection) as bystander, Writer(Unhinted()) as writer:
         await bystander.write(5)
         async with faulty_server(swarm, span):
+            await until(swarm, lambda status: any(server["name"] == "faulty" for server in status["servers"]))
             assert await writer.write(12) == await bystander.write(7) == expected
         assert writer.failovers and not bystander.failovers
+
+
+async def test_a_server_of_another_protocol_is_left_out_and_the_log_says_why(swarm, connection, expected):
+    await arrange(swarm, (0, 6))
+    log, line = swarm.gateways[0].log, f"server faulty is left out of routes: it does not speak version {PROTOCOL}"
+    async with faulty_server(swarm, Span(0, 6), path=f"/gateway/{PROTOCOL + 1}"):
+        status = await until(swarm, lambda _: line in log.read_text())
+        with Writer(connection) as writer:
+            assert (await writer.write(12), writer.failovers) == (expected, 0)
+    assert "faulty" not in [server["name"] for server in status["servers"]]
+    assert log.read_text().count(line) == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)

@@ -14,7 +14,7 @@ from blockswarm_server.calls import Reply
 from blockswarm_server.gateway.catalog import Entry
 from blockswarm_server.gateway.route import Exchange
 from blockswarm_server.mesh.discovery import Discovery
-from blockswarm_server.mesh.member import Member
+from blockswarm_server.mesh.member import OTHER_PROTOCOL, Member
 from blockswarm_server.mesh.messages import GATEWAY_PATH, Broken, Status
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Roster:
         self._changed = changed
         self._parser: wire.Parser[Reply | Status | Broken] = wire.Parser(Reply | Status | Broken)
         self._entries: dict[str, Entry] = {}
-        self._announced: dict[str, str] = {}
+        self._announced: dict[str, str] = {}  # names by address
         self._shunned: dict[str, float] = {}  # until when
 
     @property
@@ -55,14 +55,17 @@ class Roster:
 
     async def _keep_linked(self, address: str) -> None:
         """A link outlives its record in the DHT, and is dialled again only while there is one."""
-        receive = partial(self._receive, address)
-        while address in self._announced:
+        receive, logged = partial(self._receive, address), None
+        while (name := self._announced.get(address)) is not None:
             reason = await self._member.connect(address, GATEWAY_PATH, self.links[address], self._parser, receive)
             if entry := self._entries.pop(address, None):
                 log.info("server %s is gone: %s", entry.report.name, reason)
                 self._lose_routes([address], f"server {entry.report.name} is gone: {reason}")
                 self._changed()
-            self.links[address] = wire.Link()
+            elif reason != logged:
+                level = logging.WARNING if reason == OTHER_PROTOCOL else logging.INFO  # a record outlives its server
+                log.log(level, "server %s is left out of routes: %s", name, reason)
+            logged, self.links[address] = reason, wire.Link()
             await asyncio.sleep(REDIAL_SECONDS)
         del self.links[address]
 

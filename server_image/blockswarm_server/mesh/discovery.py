@@ -27,7 +27,7 @@ from blockswarm_server.mesh.messages import SEED_PATH, Seed
 
 log = logging.getLogger(__name__)
 
-SERVERS_KEY = "servers"  # a dictionary from address to incarnation
+SERVERS_KEY = "servers"  # a dictionary from address to name
 RECORD_SECONDS = 60.0
 RENEW_SECONDS = 15.0
 READ_SECONDS = 5.0
@@ -81,14 +81,14 @@ class Discovery:
                     member, expiry = self._member, time.time() + RECORD_SECONDS
                     with suppress(TimeoutError):
                         async with asyncio.timeout(SEARCH_SECONDS):
-                            await node.store(SERVERS_KEY, member.incarnation, expiry, subkey=member.address)
+                            await node.store(SERVERS_KEY, member.name, expiry, subkey=member.address)
                     renewal = time.monotonic() + RENEW_SECONDS
                 await asyncio.sleep(HURRY_SECONDS if unknown or not seeds else SEEK_SECONDS)
 
         await self._run(keep_announcing, client_mode=True, no_listen=True, host_maddrs=None)
 
     async def follow(self, found: Callable[[dict[str, str]], None]) -> None:
-        """Runs this gateway's DHT node, and keeps telling `found` the announced servers' incarnations by address."""
+        """Runs this gateway's DHT node, and keeps telling `found` the announced servers' names by address."""
 
         async def keep_meeting(node: DHTNode) -> None:
             while True:

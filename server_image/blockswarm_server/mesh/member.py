@@ -27,9 +27,10 @@ from blockswarm_operator.control import (
     ServerSettings,
 )
 from blockswarm_server.mesh.keyring import Keyring
-from blockswarm_server.mesh.messages import SERVER_PATIENCE_SECONDS
+from blockswarm_server.mesh.messages import PROTOCOL, SERVER_PATIENCE_SECONDS
 
 UNREACHABLE = (aiohttp.ClientError, OSError)  # timeouts among them
+OTHER_PROTOCOL = f"it does not speak version {PROTOCOL} of the protocol; run servers and gateways of one release"
 
 T = TypeVar("T")
 S = TypeVar("S", ServerSettings, GatewaySettings)
@@ -62,7 +63,8 @@ class Member:
             async with asyncio.timeout(SERVER_PATIENCE_SECONDS):
                 connection = await wire.dial(self._session, url, ssl=self.keyring.dialling())
         except UNREACHABLE as error:
-            link.close(reason := str(error) or "no answer")
+            is_foreign = isinstance(error, aiohttp.WSServerHandshakeError) and error.status == 404
+            link.close(reason := OTHER_PROTOCOL if is_foreign else str(error) or "no answer")
             return reason
         try:
             return await link.serve(connection, parser, receive, patience=SERVER_PATIENCE_SECONDS)

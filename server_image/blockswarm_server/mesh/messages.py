@@ -5,7 +5,11 @@ from msgspec import Struct
 from blockswarm.protocol import Failure, Message, ModelInfo, Span
 from blockswarm_operator.control import Report
 
-GATEWAY_PATH = "/gateway"  # at a server: a gateway's link
+# Raise it with any change to what gateways and servers send each other, or do on receiving it, that the previous
+# release would get wrong. Only equal versions link. `Seed` and the DHT's records are read by all, and so must stay.
+PROTOCOL = 1
+
+GATEWAY_PATH = f"/gateway/{PROTOCOL}"  # at a server: a gateway's link
 HOP_PATH = "/hop"  # at a server: the previous hop's link
 FILES_PATH = "/files"  # at a server: `Files`
 SEED_PATH = "/seed"  # at a gateway: `Seed`

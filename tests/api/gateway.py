@@ -10,11 +10,3 @@ def post(running, path, body, headers=()):
         connection.request("POST", path, body, {"Authorization": f"Bearer {running.token}", **dict(headers)})
         response = connection.getresponse()
         return response.status, response.read()
-
-
-def wait_until_idle(running):
-    def idle(status):
-        loads = [server["load"] for server in status["servers"]]
-        return all(not load["sessions"] and load["free_tokens"] == load["cache_tokens"] for load in loads)
-
-    running.wait_until(idle)

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import subprocess
 import sys
 
@@ -27,7 +26,7 @@ def command(running, monkeypatch, capsys):
 
 
 def python(program):
-    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=os.environ)
+    return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
 
 def user(text):

@@ -10,9 +10,9 @@ from signal import SIGKILL
 import pytest
 
 from blockswarm import AsyncSwarm, Swarm, SwarmError
-from tests.api.gateway import post, wait_until_idle
+from tests.api.gateway import post
 from tests.api.oracle import assert_scores
-from tests.support.swarm import LocalSwarm
+from tests.support.swarm import LocalSwarm, cache_is_free
 
 CACHE = 640
 LONG = {"max_new_tokens": 500, "ignore_eos": True, "temperature": 1.0, "seed": 2}
@@ -30,10 +30,12 @@ def words(rng, longest):
 
 
 def keep(running, count):
-    for server in [server for server in running.servers if server.alive][count:]:
+    alive = [server for server in running.servers if server.alive]
+    for server in alive[count:]:
         server.signal(SIGKILL)
     running.settle()
     assert running.status()["replicas"] == count
+    return alive[:count]
 
 
 def test_one_contexts_candidates_spread_over_the_replicas_and_outlive_one(swarm, running, oracle):
@@ -47,7 +49,7 @@ def test_one_contexts_candidates_spread_over_the_replicas_and_outlive_one(swarm,
         assert_scores(call.result(), [expected.repeat(100)])
     busy[0].restart()
     running.settle()
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
 
 
 @pytest.mark.parametrize("replicas", [5, 4, 3, 2, 1])
@@ -72,7 +74,7 @@ def test_calls_larger_than_the_cache_go_in_pieces(swarm, running, oracle):
     assert_scores(swarm.score(contexts, candidates), oracle.scores(contexts, candidates))
     results = swarm.generate(contexts[:-1], max_new_tokens=4)
     assert [result.tokens for [result] in results] == [oracle.greedy(context, 4) for context in contexts[:-1]]
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
 
 
 async def test_five_hundred_streams_wait_for_a_cache_that_holds_twenty(running, oracle):
@@ -103,12 +105,11 @@ def test_a_stream_outlives_its_gateway(swarm, running):
     running.gateways[0].restart()
     assert start + "".join(pieces) == undisturbed.text
     running.settle()
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
 
 
 def test_a_call_waits_for_missing_blocks_and_then_names_them(swarm, running):
-    keep(running, 1)
-    [server] = [server for server in running.servers if server.alive]
+    [server] = keep(running, 1)
     server.assign((0, 4))
     running.settle()
     with pytest.raises(SwarmError, match="4:6") as failure:
@@ -124,8 +125,7 @@ def test_an_adapter_is_not_called_unknown_while_no_server_could_know_it(running,
     def complete(model, timeout):
         return post(running, "/v1/completions", json.dumps({"model": model, "prompt": "a", "timeout": timeout}))[0]
 
-    keep(running, 1)
-    [server] = [server for server in running.servers if server.alive]
+    [server] = keep(running, 1)
     server.assign((0, 0))
     running.settle()
     assert complete("tilt", 0.1) == 503

@@ -10,8 +10,9 @@ import openai
 import pytest
 from pytest import approx
 
-from tests.api.gateway import post, wait_until_idle
+from tests.api.gateway import post
 from tests.api.oracle import Oracle
+from tests.support.swarm import cache_is_free
 
 PROMPT = "The quick brown fox"
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Привет, 世界 🌍"}]
@@ -174,7 +175,7 @@ def test_a_client_that_disconnects_frees_its_cache(running, stream):
     with closing(HTTPConnection(urlsplit(running.url).netloc)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body), {"Authorization": f"Bearer {running.token}"})
         running.wait_until(lambda status: all(server["load"]["sessions"] for server in status["servers"]))
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
 
 
 @pytest.mark.parametrize(

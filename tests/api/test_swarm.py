@@ -18,9 +18,9 @@ from peft import LoraConfig
 from pytest import approx
 
 from blockswarm import AsyncSwarm, Swarm, SwarmError, endpoint, ledgers
-from tests.api.gateway import post, wait_until_idle
+from tests.api.gateway import post
 from tests.api.oracle import Oracle, assert_scores
-from tests.support.swarm import fetch, free_port
+from tests.support.swarm import cache_is_free, fetch, free_port
 
 CONTEXTS = ["The quick brown fox", "a", "A longer context, of more than two pages, with 世界 in it"]
 MINUTES = {"contexts": ["x"] * 200, "max_new_tokens": 2000, "ignore_eos": True}
@@ -160,14 +160,14 @@ async def test_the_async_twin(running, oracle):
         call = asyncio.create_task(swarm.generate(**MINUTES))
         await asyncio.to_thread(running.wait_until, lambda status: status["servers"][0]["load"]["sessions"])
         call.cancel()
-        await asyncio.to_thread(wait_until_idle, running)
+        await asyncio.to_thread(running.wait_until, cache_is_free)
 
 
 def test_a_timeout_ends_the_call_and_its_work(swarm, running):
     with pytest.raises(SwarmError) as failure:
         swarm.generate(**MINUTES, timeout=0.3)
     assert failure.value.code == "timeout"
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
     assert swarm.generate(["a"], max_new_tokens=1)
 
 
@@ -178,7 +178,7 @@ def test_closing_ends_the_calls_of_other_threads(swarm, running):
         swarm.close()
         with pytest.raises(SwarmError, match="closed"):
             call.result()
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
     with pytest.raises(SwarmError, match="closed"):
         swarm.status()
 
@@ -191,7 +191,7 @@ def test_a_forgotten_swarm_leaves_no_thread(running):
     del pieces
     gc.collect()
     assert not [thread for thread in set(threading.enumerate()) - before if thread.name == "blockswarm"]
-    wait_until_idle(running)
+    running.wait_until(cache_is_free)
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,3 @@ class Writer(Session):
 async def until(swarm, condition, gateway=None):
     """Leaves the loop running, so that connections keep up their heartbeat."""
     return await asyncio.to_thread(swarm.wait_until, condition, gateway)
-
-
-def cache_is_free(status):
-    loads = [server["load"] for server in status["servers"]]
-    return all(not load["sessions"] and load["free_tokens"] == load["cache_tokens"] for load in loads)

@@ -1,9 +1,11 @@
+import aiohttp
 import pytest
 import torch
 
 from blockswarm import AsyncSwarm
 from tests.mesh.clients import PROMPT
 from tests.support.models import reference_model
+from tests.support.swarm import PATIENCE
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +22,14 @@ def expected(tiny_llama):
 async def connection(swarm):
     async with AsyncSwarm(swarm.url, swarm.token) as client:
         yield client.connection
+
+
+@pytest.fixture
+async def http(swarm):
+    async with aiohttp.ClientSession(
+        swarm.url,
+        headers={"Authorization": f"Bearer {swarm.token}"},
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(PATIENCE),
+    ) as session:
+        yield session

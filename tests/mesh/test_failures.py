@@ -24,8 +24,8 @@ from blockswarm_server.calls import Call, Release
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
 from blockswarm_server.mesh.messages import GATEWAY_PATH, PROTOCOL, SERVER_PATIENCE_SECONDS, Begin, Status
-from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
-from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
+from tests.mesh.clients import PROMPT, Writer, until
+from tests.support.swarm import PATIENCE, LocalSwarm, cache_is_free, free_port, replace_file
 
 IDLE = (0, 0)
 

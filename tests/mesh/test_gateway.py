@@ -3,7 +3,6 @@
 import asyncio
 import random
 import ssl
-import time
 
 import aiohttp
 import psutil
@@ -21,9 +20,9 @@ from blockswarm.session import Session
 from blockswarm_server.gateway.fleet import MAX_ROUTES
 from blockswarm_server.mesh.keyring import Keyring
 from blockswarm_server.mesh.messages import GATEWAY_PATH, SEED_PATH
-from tests.mesh.clients import PROMPT, Writer, cache_is_free, until
+from tests.mesh.clients import PROMPT, Writer, until
 from tests.support.adapters import peft_adapter
-from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
+from tests.support.swarm import PATIENCE, LocalSwarm, cache_is_free, free_port, replace_file
 
 CACHE_TOKENS = 128
 
@@ -32,12 +31,6 @@ CACHE_TOKENS = 128
 def swarm(tiny_llama):
     with LocalSwarm(tiny_llama, [(0, 3), (3, 6)], cache_tokens=CACHE_TOKENS, max_context=200) as swarm:
         yield swarm
-
-
-@pytest.fixture
-async def http(swarm):
-    async with aiohttp.ClientSession(swarm.url, headers={"Authorization": f"Bearer {swarm.token}"}) as session:
-        yield session
 
 
 def ids(tokens, position=0, **fields):
@@ -182,7 +175,15 @@ async def test_a_replaced_adapter_serves_new_requests_and_ends_old_sessions(swar
     assert code == "changed" and "'sql' was replaced" in message
 
 
-@pytest.mark.parametrize("work", [Reuse(0, [b"key"]), Install(Lora("{}", {})), ids(range(16), page_keys=[b"key"])])
+@pytest.mark.parametrize(
+    "work",
+    [
+        Reuse(0, [b"key"]),
+        Install(Lora("{}", {})),
+        ids(range(16), page_keys=[b"key"]),
+        ids([1], output=Sample(Sampling(), ahead=1)),
+    ],
+)
 async def test_a_client_cannot_speak_for_the_gateway(connection, work):
     route = await connection.open(RouteRequest(), PATIENCE)
     assert await refusal(route.run([work], PATIENCE)) == (
@@ -230,10 +231,10 @@ async def test_requests_that_wait_for_a_full_cache_fail_at_their_deadline(swarm,
         route = await connection.open(RouteRequest(), PATIENCE)
         return (await refusal(route.run([ids([2] * 8)], 1)))[0]
 
-    busy, started = asyncio.create_task(keep_busy()), time.monotonic()
+    busy = asyncio.create_task(keep_busy())
     codes = await asyncio.gather(*(wait() for _ in range(5)))
     busy.cancel()
-    assert set(codes) <= {"timeout", "overloaded"} and time.monotonic() - started >= 1
+    assert codes == ["timeout"] * 5
 
 
 async def test_past_the_limit_of_open_routes_comes_a_refusal(swarm, connection, http):

@@ -54,6 +54,11 @@ def replace_file(path, content):
     staged.replace(path)
 
 
+def cache_is_free(status):
+    loads = [server["load"] for server in status["servers"]]
+    return all(not load["sessions"] and load["free_tokens"] == load["cache_tokens"] for load in loads)
+
+
 class Process:
     def __init__(self, folder, name, command, settings):
         self.name = name
@@ -157,7 +162,7 @@ class LocalSwarm:
     def __exit__(self, *_):
         for process in self.servers + self.gateways:
             process.signal(signal.SIGKILL)
-        print(self.logs())  # pytest shows it beside a failure
+        print(self.logs(last=6000))  # pytest shows it beside a failure
         self._directory.cleanup()
 
     @property
@@ -188,7 +193,7 @@ class LocalSwarm:
                 if condition(status := self.status(gateway)):
                     return status
             time.sleep(0.1)
-        raise TimeoutError(f"the swarm stayed at {status}\n{self.logs()}")
+        raise TimeoutError(f"the swarm stayed at {status}\n{self.logs(last=6000)}")
 
     def settle(self):
         """Waits until every gateway sees just the servers that were not signalled, each serving its assignment."""
@@ -209,8 +214,9 @@ class LocalSwarm:
             if not gateway.disturbed:
                 self.wait_until(settled, gateway)
 
-    def logs(self):
-        return "\n".join(f"--- {p.name}\n{p.log.read_text()[-6000:]}" for p in self.gateways + self.servers)
+    def logs(self, last=0):
+        """Every process's whole log, or its `last` characters."""
+        return "\n".join(f"--- {p.name}\n{p.log.read_text()[-last:]}" for p in self.gateways + self.servers)
 
     def _mesh(self, port):
         seeds = tuple(f"127.0.0.1:{seed}" for seed in self._seed_ports)

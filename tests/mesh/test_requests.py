@@ -11,8 +11,8 @@ import pytest
 
 from blockswarm import Swarm
 from blockswarm_server.gateway.admission import QUEUE_REQUESTS
-from tests.mesh.clients import cache_is_free, until
-from tests.support.swarm import PATIENCE, LocalSwarm, fetch
+from tests.mesh.clients import until
+from tests.support.swarm import PATIENCE, LocalSwarm, cache_is_free, fetch
 from tests.support.waiting import wait_until
 
 PROMPT_TOKENS, NEW_TOKENS = 14, 34  # so that streams outgrow their first pages, and some lose their cache
@@ -31,10 +31,6 @@ def completion(**fields):
 
 def lines(process, request):
     return [line for line in process.log.read_text().splitlines() if f"request {request}: " in line]
-
-
-def logs(swarm):
-    return "".join(process.log.read_text() for process in swarm.gateways + swarm.servers)
 
 
 def raw_head(swarm):
@@ -108,10 +104,8 @@ async def test_tokens_and_prompts_stay_out_of_the_logs(swarm, http):
     for malformed in f"{head}\0\r\n\r\n", f"{head}\r\nTransfer-Encoding: chunked\r\n\r\n{SECRET}\r\n":
         with send_raw(swarm, malformed) as connection:
             assert b" 400 " in connection.recv(100)
-    assert "not valid HTTP" in logs(swarm)
-    assert (
-        SECRET not in logs(swarm) and swarm.token not in logs(swarm) and swarm.key_file.read_text() not in logs(swarm)
-    )
+    assert "not valid HTTP" in swarm.logs()
+    assert not [secret for secret in (SECRET, swarm.token, swarm.key_file.read_text()) if secret in swarm.logs()]
 
 
 def test_a_body_that_cannot_be_unpacked_is_the_clients_fault(swarm):
@@ -120,7 +114,7 @@ def test_a_body_that_cannot_be_unpacked_is_the_clients_fault(swarm):
         assert b" 100 " in connection.recv(100)  # the handler now awaits the body
         connection.sendall(SECRET.encode())
         assert b" 400 " in connection.recv(100)
-    assert "Traceback" not in logs(swarm)
+    assert "Traceback" not in swarm.logs()
 
 
 def test_every_metric_is_in_the_manual(swarm, pytestconfig):

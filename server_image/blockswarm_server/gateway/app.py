@@ -1,7 +1,6 @@
 """What a gateway serves to clients. Everything under /v1 needs a token."""
 
 import hmac
-from statistics import median
 
 import msgspec
 from aiohttp import web
@@ -9,11 +8,11 @@ from aiohttp.typedefs import Handler, Middleware
 
 from blockswarm.errors import SwarmError
 from blockswarm.relayed import RELAY_PATH
-from blockswarm_operator.control import GatewaySettings, Report
-from blockswarm_operator.placement.throughput import capacity
+from blockswarm_operator.control import GatewaySettings
 from blockswarm_server.gateway import api, dashboard
 from blockswarm_server.gateway.errors import answer_errors
 from blockswarm_server.gateway.fleet import Fleet
+from blockswarm_server.gateway.overview import overview
 from blockswarm_server.gateway.relay import Relay
 from blockswarm_server.gateway.request_ids import follow_requests
 from blockswarm_server.mesh.probes import metrics, probe
@@ -29,7 +28,7 @@ def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Appl
         return None if fleet.ready else f"no server holds blocks {', '.join(map(str, fleet.missing))}"
 
     async def swarm(_request: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(_overview(fleet, settings)), content_type="application/json")
+        return web.Response(body=msgspec.json.encode(overview(fleet, settings)), content_type="application/json")
 
     app = web.Application(middlewares=[answer_errors, _require_token(settings.token_file)], client_max_size=BODY_BYTES)
     app.add_routes([probe("/healthz"), probe("/readyz", unready), metrics(fleet.metrics.registry)])
@@ -57,50 +56,3 @@ def _require_token(token_file: str) -> Middleware:
         return await handler(request)
 
     return check
-
-
-def _overview(fleet: Fleet, settings: GatewaySettings) -> dict[str, object]:
-    info = fleet.info
-    return {
-        "swarm": settings.swarm,
-        "model": info.name if info and not info.calibrated_from else settings.model,
-        "blocks": info.blocks if info else 0,
-        "ready": fleet.ready,
-        "replicas": fleet.replicas,
-        "parallel": len({None if report.takes_turns else report.name for report in fleet.reports}),
-        "missing": fleet.missing,
-        **_capacity(fleet),
-        "adapters": sorted(fleet.adapters),
-        "info": info,
-        "servers": [_server(report) for report in sorted(fleet.reports, key=lambda r: (r.assigned, r.name))],
-    }
-
-
-def _capacity(fleet: Fleet) -> dict[str, object]:
-    """Tokens a second in full batches, and the blocks that limit them."""
-    serving = [(r, r.speed) for r in fleet.reports if r.model == fleet.info and r.speed and r.serving.size]
-    if not (fleet.info and fleet.ready and serving):
-        return {"throughput": 0.0, "bottleneck": None}
-    spans, speeds = [r.serving for r, _ in serving], [speed.capacity for _, speed in serving]
-    head = median(speed.head_blocks for _, speed in serving)
-    rate, bottleneck = capacity(spans, speeds, [r.takes_turns for r, _ in serving], fleet.info.blocks, head)
-    return {"throughput": rate, "bottleneck": bottleneck}
-
-
-def _server(report: Report) -> dict[str, object]:
-    return {
-        "name": report.name,
-        "start": report.serving.start,
-        "end": report.serving.end,
-        "state": report.state,
-        "speed": report.speed.capacity if report.speed else 0.0,
-        "pid": report.pid,
-        "assigned": report.assigned,
-        "held": report.held,
-        "download": report.download,
-        "adapters": report.adapters,
-        "adapter_errors": report.adapter_errors,
-        "load": report.load,
-        "plain_reason": report.plain_reason,
-        "problem": report.problem,
-    }

@@ -68,7 +68,7 @@ def test_a_session_waits_for_the_repair_of_the_newer_version():
 
 
 def test_the_wait_names_the_missing_blocks_and_the_servers_problems():
-    stalled = server("b", (2, 5), problem=Problem("ComputeStalled", "a step hangs"))
+    stalled = server("b", (0, 0), problem=Problem("ComputeStalled", "a step hangs"))
     assert choose([server("a", (0, 2)), stalled], RouteRequest()) == "no server holds blocks 2:6; b: a step hangs"
 
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from blockswarm.protocol import Span
 from blockswarm_operator.control import Load, Room, Speed
-from blockswarm_operator.placement.coverage import missing
 from blockswarm_operator.placement.planner import Candidate, place
 from blockswarm_operator.placement.throughput import throughput
 from blockswarm_server.calls import Hop
@@ -130,10 +129,10 @@ some_span = st.lists(st.integers(0, BLOCKS), min_size=2, max_size=2, unique=True
 @given(st.lists(st.tuples(some_span, st.floats(0.1, 10), st.booleans()), max_size=12), some_span)
 def test_a_route_covers_the_span_and_visits_no_server_twice_or_else_the_gaps_are_named(held, span):
     servers = [server(index, *own, speed, draining) for index, (own, speed, draining) in enumerate(held)]
-    gaps = missing([Span(0, span.start), Span(span.end, BLOCKS), *(each.span for each in servers)], BLOCKS)
+    unserved = [block for block in span.blocks if not any(block in each.span.blocks for each in servers)]
     found = choose_route(servers, [], BLOCKS, span)
-    if gaps:
-        assert found == Missing(tuple(gaps))
+    if unserved:
+        assert [block for gap in found.spans for block in gap.blocks] == unserved
     else:
         assert [block for hop in found for block in hop.span.blocks] == list(span.blocks)
         assert all(servers[hop.address].span.covers(hop.span) for hop in found)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import ModelInfo, Pin, RouteRequest, Span
-from blockswarm_operator.control import NO_BLOCKS, Report
-from blockswarm_operator.placement.coverage import missing
+from blockswarm_operator.control import Report
+from blockswarm_operator.placement.coverage import holders, missing
 from blockswarm_server.calls import Hop
 from blockswarm_server.gateway.routing import Missing, OpenRoute, Server, choose_route
 
@@ -29,17 +29,8 @@ class Entry:
     shunned: bool = False  # another server has just failed to reach it
 
     @property
-    def stalled(self) -> bool:
-        return self.report.problem is not None and self.report.problem.reason == "ComputeStalled"
-
-    @property
     def draining(self) -> bool:
         return self.report.state == "draining"
-
-    @property
-    def offered(self) -> Span:
-        """The blocks that are open to new routes."""
-        return NO_BLOCKS if self.stalled else self.report.serving
 
 
 class Version(NamedTuple):
@@ -48,12 +39,11 @@ class Version(NamedTuple):
 
     @property
     def missing(self) -> list[Span]:
-        return missing([entry.offered for entry in self.entries], self.model.blocks)
+        return missing([entry.report.serving for entry in self.entries], self.model.blocks)
 
     @property
     def copies(self) -> int:
-        spans = [entry.offered for entry in self.entries if not entry.draining]
-        return min(sum(block in span.blocks for span in spans) for block in range(self.model.blocks))
+        return min(holders([entry.report.serving for entry in self.entries if not entry.draining], self.model.blocks))
 
     @property
     def since(self) -> float:
@@ -166,9 +156,9 @@ def _choose_in(
 
 def _servers(entries: Iterable[Entry], digest: str | None) -> list[Server]:
     return [
-        Server(entry.address, entry.offered, entry.report.speed, entry.report.load, entry.draining or entry.shunned)
-        for entry in entries
-        if entry.report.speed and entry.offered.size and (digest is None or digest in entry.adapters_since)
+        Server(e.address, e.report.serving, e.report.speed, e.report.load, avoided=e.draining or e.shunned)
+        for e in entries
+        if e.report.speed and e.report.serving.size and (digest is None or digest in e.adapters_since)
     ]
 
 

@@ -74,6 +74,10 @@ class Fleet:
         """How many routes' worth of servers there are; at least one."""
         return max(self._version.copies, 1) if self._version else 1
 
+    @property
+    def _is_full(self) -> bool:
+        return len(self._exchange.routes) + self._waiting >= MAX_ROUTES
+
     def cache_tokens(self, model: ModelInfo) -> int:
         """The cache that any route has."""
         sizes = [report.load.cache_tokens for report in self.reports if report.model == model and report.serving.size]
@@ -98,7 +102,7 @@ class Fleet:
         digest = await asyncio.to_thread(_digest, lora) if lora else None
         caching = self._prefix_cache and (request.blocks is None or request.blocks.start == 0)  # where ids enter
         name = request.adapter if isinstance(request.adapter, str) else digest
-        marks = list(Affinity.marks(name, request.prefix)) if caching and request.prefix else []
+        marks = Affinity.marks(name, request.prefix) if caching and request.prefix else []
 
         async def attempt() -> ServerRoute | str:
             prefer, entries = self._affinity.recall(marks), self._roster.entries
@@ -111,13 +115,13 @@ class Fleet:
                     admit(queued, self.cache_tokens(choice.pin.model), self.replicas)
             self._affinity.remember(marks, choice.hops)
             links = [self._roster.links[hop.address] for hop in choice.hops]
-            kept = replace(request, prefix=None, adapter=None if lora else request.adapter)
+            kept = replace(request, prefix=None, adapter=None if lora else request.adapter)  # without the large parts
             route = ServerRoute(self._exchange, kept, choice, links, PageNamer(choice.pin) if caching else None)
             names = {entry.address: entry.report.name for entry in entries}
             log.info("%s is %s", route.label, ", ".join(f"{names[hop.address]} {hop.span}" for hop in choice.hops))
             return await _install(route, lora, deadline) if lora else route
 
-        if len(self._exchange.routes) + self._waiting >= MAX_ROUTES:
+        if self._is_full:
             raise SwarmError(f"the gateway is at its limit of {MAX_ROUTES} open requests", "overloaded")
         return await self._wait_for(attempt, deadline)
 
@@ -148,7 +152,7 @@ class Fleet:
                 return outcome
             if (left := deadline - time.monotonic()) <= 0:
                 raise SwarmError(outcome, "unavailable")
-            if len(self._exchange.routes) + self._waiting >= MAX_ROUTES:
+            if self._is_full:
                 raise SwarmError(f"{outcome}, and {MAX_ROUTES} requests are waiting already", "overloaded")
             self._waiting += 1
             try:
@@ -167,7 +171,7 @@ class Fleet:
             route.leaving = None
             for hop in route.hops:
                 entry = by_address[hop.address]
-                going = entry.draining or not entry.offered.covers(hop.span)
+                going = entry.draining or not entry.report.serving.covers(hop.span)
                 if going and catalog.can_replace(entries, route.request, route.pin):
                     route.leaving = f"server {entry.report.name} is handing over blocks {hop.span}"
         self._change.set()

@@ -6,7 +6,7 @@ a client could file that client's cache under another's prompt.
 """
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 
@@ -118,11 +118,12 @@ class Affinity:
             self._routes.popitem(last=False)
 
     @staticmethod
-    def marks(adapter: str | None, prefix: Sequence[int]) -> Iterator[int]:
+    def marks(adapter: str | None, prefix: Sequence[int]) -> list[int]:
         """Names ever longer beginnings of a prefix."""
-        mark = hash(adapter)
+        marks = [hash(adapter)]
         for end in range(_AFFINITY_TOKENS, len(prefix) + 1, _AFFINITY_TOKENS):
-            yield (mark := hash((mark, *prefix[end - _AFFINITY_TOKENS : end])))
+            marks.append(hash((marks[-1], *prefix[end - _AFFINITY_TOKENS : end])))
+        return marks[1:]
 
 
 def _hash(data: bytes) -> bytes:

@@ -82,11 +82,11 @@ class Roster:
         report, last = status.report, self._entries.get(address)
         known = last.adapters_since if last else {}
         adapters_since = {digest: known.get(digest, time.monotonic()) for digest in report.adapters.values()}
-        entry = self._entries[address] = Entry(address, report, status.since, adapters_since)
+        self._entries[address] = Entry(address, report, status.since, adapters_since)
         if last and _offer(last.report) == _offer(report):
             return
         log.info("server %s is %s with blocks %s", report.name, report.state, report.serving)
-        if entry.stalled:
+        if report.problem and report.problem.reason == "ComputeStalled":
             self._lose_routes([address], f"server {report.name} has stalled")
         elif last and last.report.model != report.model:
             self._lose_routes([address], f"server {report.name} has changed its model")

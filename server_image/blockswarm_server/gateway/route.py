@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -59,19 +59,19 @@ class Exchange:
         self.metrics = Metrics()
         self.routes: set[ServerRoute] = set()
         self.traffic: Counter[OpenRoute] = Counter()  # the same, as routing sees them
-        self.ids: Iterator[int] = count()
+        self.ids = count()
         self.calls: dict[int, tuple[_Batch, list[Result], int]] = {}  # with where each result goes
         self.leads: dict[int, Lead] = {}  # by call
 
     def add(self, route: "ServerRoute") -> None:
         self.routes.add(route)
-        self.traffic[OpenRoute(route.hops, route.request.bulk)] += 1
+        self.traffic[route.kind] += 1
 
     def remove(self, route: "ServerRoute") -> None:
         self.routes.remove(route)
-        self.traffic[key := OpenRoute(route.hops, route.request.bulk)] -= 1
-        if not self.traffic[key]:
-            del self.traffic[key]
+        self.traffic[route.kind] -= 1
+        if not self.traffic[route.kind]:
+            del self.traffic[route.kind]
 
     def deliver(self, reply: Reply) -> None:
         if (call := self.calls.pop(reply.id, None)) is None:
@@ -99,6 +99,7 @@ class ServerRoute:
     ) -> None:
         self.request = request
         self.pin, self.hops = choice
+        self.kind = OpenRoute(self.hops, request.bulk)
         self.leaving: str | None = None  # why the route should make way for another, at its next step
         self._exchange = exchange
         self._links = links  # one for each hop
@@ -240,19 +241,19 @@ class ServerRoute:
                     del works[index]
                     reused[index] = step.inputs.rows
         self._looking_up = False
-        self._send(batch, iter(works.items()), batch.results, partial(self._finish, batch, reused))
+        self._send(batch, works.items(), batch.results, partial(self._finish, batch, reused))
         while self._held and not self._looking_up:
             self._start(self._held.popleft())
 
     def _send(
-        self, batch: _Batch, works: Iterator[tuple[int, Work]], results: list[Result], then: Callable[[], None]
+        self, batch: _Batch, works: Iterable[tuple[int, Work]], results: list[Result], then: Callable[[], None]
     ) -> None:
         exchange, timeout = self._exchange, max(batch.deadline - time.monotonic(), 0.0)
         try:
             for index, work in works:
-                hops, link = (
-                    (self.hops[::-1], self._links[-1]) if isinstance(work, Backward) else (self.hops, self._links[0])
-                )
+                hops, link = self.hops, self._links[0]
+                if isinstance(work, Backward):
+                    hops, link = hops[::-1], self._links[-1]
                 call, ahead = next(exchange.ids), promised(work)
                 loop = hops if ahead else ()
                 link.send(

@@ -11,19 +11,19 @@ A server keeps one cache for a session, so no route visits a server twice.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import NamedTuple
 
 from blockswarm.protocol import Span
 from blockswarm_operator.control import Load, Speed
+from blockswarm_operator.placement.coverage import missing
 from blockswarm_server.calls import Hop
 
 HOP_SECONDS = 3e-4  # to hand a token from one server to the next
 BULK_TOKENS = 4096  # what a scoring or training route keeps in flight, where a generation has one token
 LOYALTY = 1.5  # a route that holds the prefix may cost this many times the cheapest
-# Prices that no real time reaches: wait for cache only if all holders are full, and use a draining server last of all.
+# Prices that no real time reaches: wait for cache only if all holders are full, and use an avoided server last of all.
 FULL_SECONDS = 1e4
-DRAINING_SECONDS = 1e8
+AVOIDED_SECONDS = 1e8
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Server:
     span: Span  # the blocks that are open to new routes
     speed: Speed
     load: Load
-    draining: bool = False
+    avoided: bool = False  # it is draining, or another server has just failed to reach it
 
 
 @dataclass(frozen=True)
@@ -97,9 +97,7 @@ def _work(server: Server, span: Span, blocks: int) -> float:
 
 
 def _gaps(servers: Iterable[Server], span: Span) -> tuple[Span, ...]:
-    served = {block for held in {server.span for server in servers} for block in held.blocks}
-    runs = (list(run) for is_served, run in groupby(span.blocks, served.__contains__) if not is_served)
-    return tuple(Span(run[0], run[-1] + 1) for run in runs)
+    return tuple(missing([Span(0, span.start), *(server.span for server in servers)], span.end))
 
 
 def _cache_limit(servers: Sequence[Server], span: Span) -> int:
@@ -123,7 +121,7 @@ def _offers(
         # Counting half of a new bulk route's own tokens rounds each server's share of routes to the nearest.
         tokens = elsewhere + bulk * BULK_TOKENS / 2
         backlog = (carried[server.address] + tokens * _work(server, server.span, blocks)) / server.speed.capacity
-        penalty = FULL_SECONDS * (server.load.free_tokens < length) + DRAINING_SECONDS * server.draining
+        penalty = FULL_SECONDS * (server.load.free_tokens < length) + AVOIDED_SECONDS * server.avoided
         return server.speed.block_seconds + backlog / blocks + penalty
 
     return {server.address: _Offer(server, price(server)) for server in servers}

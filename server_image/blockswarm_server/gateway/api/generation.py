@@ -71,7 +71,8 @@ class Generation:
             nonlocal started
             for index, prompt in waiting:
                 if index and len(prompt.tokens) > 2 * PAGE_TOKENS and prompt.tokens == prompts[index - 1].tokens:
-                    await (own := started).wait()  # by then the prefix cache holds the prompt
+                    own = started
+                    await own.wait()  # by then the prefix cache holds the prompt
                 else:
                     started = own = asyncio.Event()
                 backend.streams += 1

@@ -8,6 +8,7 @@ from peft import LoraConfig
 from transformers import Trainer, TrainingArguments
 
 from blockswarm import AutoDistributedModelForCausalLM, SwarmError
+from blockswarm import AutoDistributedModelForSequenceClassification as Classifier
 from tests.support.tuning import assert_near, padded_batch, prompted
 
 
@@ -125,6 +126,15 @@ def test_an_adapter_is_trained_and_saved_with_the_model_that_uses_it(tiny_llama,
     model.save_pretrained(tmp_path)
     loaded = AutoDistributedModelForCausalLM.from_pretrained(tmp_path, swarm=swarm)
     assert_near(loaded(**batch).loss, model(**batch).loss)
+
+
+def test_a_callers_adapter_and_labels_replace_the_saved_ones(tiny_llama, swarm, tmp_path):
+    tuned_model(tiny_llama, swarm, active_adapter=swarm.new_adapter(LoraConfig(r=2))).save_pretrained(tmp_path)
+    adapter = swarm.new_adapter(LoraConfig(r=2))
+    before = adapter.snapshot()
+    model = Classifier.from_pretrained(tmp_path, swarm=swarm, active_adapter=adapter, num_labels=5)
+    assert adapter.snapshot() == before
+    assert model(padded_batch([3])["input_ids"]).logits.shape == (1, 5)
 
 
 @pytest.mark.parametrize("options", [{"tuning_mode": "prefix", "pre_seq_len": 4}, {"pre_seq_len": 4}], ids=str)

@@ -90,8 +90,9 @@ class DistributedPreTrainedModel(PreTrainedModel):
         named: Any = type(cls.stock_classes[type(checkpoint.config)].__name__, (cls,), {"__module__": cls.__module__})
         model = named(checkpoint, blocks, dtype).eval()
         if saved:
-            unused = model.load_state_dict(load_file(folder / WEIGHTS), strict=False).unexpected_keys
-            if unused:
+            # The copy of the adapter there is for Trainer, which resumes from this file alone.
+            own = {key: tensor for key, tensor in load_file(folder / WEIGHTS).items() if not key.startswith("layers.")}
+            if unused := model.load_state_dict(own, strict=False).unexpected_keys:
                 raise SwarmError(f"{folder} holds {unused[0]}, which a {cls.__name__} with these settings lacks")
         return model
 
@@ -106,7 +107,8 @@ class DistributedPreTrainedModel(PreTrainedModel):
         description = {
             "model": self.name_or_path,
             "adapter": adapter if isinstance(adapter, str) else None,
-            "settings": {name: getattr(self.config, name, None) for name in SETTINGS},
+            # id2label gives num_labels, and would undo one that a later caller chose.
+            "settings": {name: getattr(self.config, name, None) for name in SETTINGS if name != "num_labels"},
         }
         Path(folder, SAVED).write_text(json.dumps(description, indent=2))
         save_file(state_dict or self.state_dict(), Path(folder, WEIGHTS), metadata={"format": "pt"})

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from blockswarm.address import parse_address
 from blockswarm.deadline import TIMEOUT
 from blockswarm.endpoint import Endpoint
 from blockswarm.errors import SwarmError
 from blockswarm.ledgers import Completion, GenerateLedger, Ledger, ScoreLedger, TokenizeLedger
+from blockswarm.lora import AdapterLike, portable
 from blockswarm.native import End, GenerateOptions, Model, Request, Token, parse
 from blockswarm.progress import progress_bar
-from blockswarm.protocol import Lora
 
 if TYPE_CHECKING:
     import torch
@@ -22,13 +22,8 @@ NEW_TOKENS = 256  # unless the caller says otherwise
 
 TextLike = str | Sequence[int]
 ContextLike = TextLike | Sequence[dict[str, Any]]
-
-
-class OwnAdapter(Protocol):
-    def snapshot(self) -> Lora: ...
-
-
-Adapter = str | Lora | OwnAdapter | None
+Contexts = Sequence[ContextLike]
+Candidates = Sequence[Sequence[TextLike]]
 
 
 class AsyncSwarm:
@@ -57,10 +52,10 @@ class AsyncSwarm:
 
     async def generate(
         self,
-        contexts: Sequence[ContextLike],
+        contexts: Contexts,
         *,
         num_return_sequences: int = 1,
-        adapter: Adapter = None,
+        adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
         **options: Any,
@@ -70,15 +65,15 @@ class AsyncSwarm:
         if not isinstance(count, int) or count < 1:
             raise SwarmError(f"num_return_sequences must be a whole number of at least 1, not {count!r}")
         contexts = [contexts] if isinstance(contexts, str) else contexts
-        ledger = GenerateLedger(contexts, count, _options(**options), _portable(adapter))
+        ledger = GenerateLedger(contexts, count, _options(**options), portable(adapter))
         await self._fill("generate", ledger, timeout, progress)
         return [ledger.completions[start : start + count] for start in range(0, ledger.size, count)]
 
     def stream(
-        self, context: ContextLike, *, adapter: Adapter = None, timeout: float | None = None, **options: Any
+        self, context: ContextLike, *, adapter: AdapterLike = None, timeout: float | None = None, **options: Any
     ) -> AsyncGenerator[str, None]:
         """See `Swarm.stream`."""
-        ledger = GenerateLedger([context], 1, _options(**options), _portable(adapter))
+        ledger = GenerateLedger([context], 1, _options(**options), portable(adapter))
 
         async def pieces() -> AsyncGenerator[str, None]:
             async with aclosing(self.connection.call("/v1/generate", ledger.remaining, timeout)) as events:
@@ -91,21 +86,21 @@ class AsyncSwarm:
 
     async def score(
         self,
-        contexts: Sequence[ContextLike],
-        candidates: Sequence[Sequence[TextLike]],
+        contexts: Contexts,
+        candidates: Candidates,
         *,
-        adapter: Adapter = None,
+        adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
     ) -> list[torch.Tensor]:
         """See `Swarm.score`. Here the scores carry no gradient."""
         import torch
 
-        ledger = ScoreLedger(contexts, candidates, _portable(adapter))
+        ledger = ScoreLedger(contexts, candidates, portable(adapter))
         await self._fill("score", ledger, timeout, progress)
         return [torch.tensor(scores, dtype=torch.float32) for scores in ledger.scores]
 
-    async def tokenize(self, texts: Sequence[ContextLike]) -> list[list[int]]:
+    async def tokenize(self, texts: Contexts) -> list[list[int]]:
         """See `Swarm.tokenize`."""
         ledger = TokenizeLedger(texts)
         await self._fill("tokenize", ledger, None, False)
@@ -136,11 +131,3 @@ def _options(do_sample: bool | None = None, max_new_tokens: int | None = NEW_TOK
     elif do_sample and options.get("temperature") is None:
         options["temperature"] = 1.0
     return parse({**options, "max_new_tokens": max_new_tokens}, GenerateOptions)
-
-
-def _portable(adapter: Adapter) -> str | Lora | None:
-    if adapter is None or isinstance(adapter, str | Lora):
-        return adapter
-    if not hasattr(adapter, "snapshot"):
-        raise SwarmError(f"adapter must be a served name or come from new_adapter, not a {type(adapter).__name__}")
-    return adapter.snapshot()

@@ -9,12 +9,11 @@ import torch
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
-from blockswarm.lora import training_dtype
+from blockswarm.lora import AdapterLike, portable, training_dtype
 from blockswarm.protocol import Lora, ModelInfo, Route, RouteRequest, Span
 
 if TYPE_CHECKING:
     from blockswarm.swarm import Swarm
-    from blockswarm.training import Adapter
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,10 @@ class Blocks:
     swarm: Swarm
     info: ModelInfo
     span: Span
-    adapter: str | Adapter | None = None
+    adapter: AdapterLike = None
 
     @classmethod
-    def of(cls, swarm: Swarm, adapter: str | Adapter | None = None) -> Blocks:
+    def of(cls, swarm: Swarm, adapter: AdapterLike = None) -> Blocks:
         info = swarm.info()
         return cls(swarm, info, Span(0, info.blocks), adapter)
 
@@ -39,10 +38,7 @@ class Blocks:
         return {name: parameter for name, parameter in self.adapter.named_parameters() if parameter.requires_grad}
 
     def lora(self) -> str | Lora | None:
-        """The adapter as a route takes it: a trainable one with its weights as they are now."""
-        if self.adapter is None or isinstance(self.adapter, str):
-            return self.adapter
-        return self.adapter.snapshot(getattr(torch, training_dtype(self.info.dtype)))
+        return portable(self.adapter, training_dtype(self.info.dtype))
 
     def array(self, tensor: torch.Tensor) -> Array:
         """Token ids, or hidden states in the swarm's dtype."""

@@ -1,11 +1,15 @@
-"""Which of PEFT's LoRA options a swarm honours. Any other that is set, one newer than this list too, is refused."""
+"""A caller's adapter as it travels, and which of PEFT's LoRA options a swarm honours.
+
+Any other option that is set, one newer than this list too, is refused.
+"""
 
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from blockswarm.errors import SwarmError
+from blockswarm.protocol import Lora
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -21,6 +25,22 @@ _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
 }
+
+
+class OwnAdapter(Protocol):
+    def snapshot(self, dtype: str) -> Lora: ...
+
+
+AdapterLike = str | OwnAdapter | None
+
+
+def portable(adapter: AdapterLike, dtype: str = "float32") -> str | Lora | None:
+    """An adapter as a request takes it: the caller's own with its weights as they are now."""
+    if adapter is None or isinstance(adapter, str):
+        return adapter
+    if not hasattr(adapter, "snapshot"):
+        raise SwarmError(f"adapter must be a served name or come from new_adapter, not a {type(adapter).__name__}")
+    return adapter.snapshot(dtype)
 
 
 def check_options(config: Mapping[str, Any]) -> None:

@@ -7,25 +7,23 @@ imported only when a tensor is needed.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Self
 
-from blockswarm.async_swarm import Adapter, AsyncSwarm, ContextLike, TextLike
+from blockswarm.async_swarm import AsyncSwarm, Candidates, ContextLike, Contexts
 from blockswarm.background import Background, time_limit
 from blockswarm.deadline import TIMEOUT
 from blockswarm.errors import SwarmError
 from blockswarm.ledgers import Completion, paired
+from blockswarm.lora import AdapterLike
 from blockswarm.native import Model
 from blockswarm.protocol import ModelInfo, Transport
 
 if TYPE_CHECKING:
     import torch
 
-    from blockswarm.training import Evaluation
-
-Contexts = Sequence[ContextLike]
-Candidates = Sequence[Sequence[TextLike]]
+    from blockswarm.training import Adapter, Evaluation
 
 
 class Swarm:
@@ -80,7 +78,7 @@ class Swarm:
         contexts: Contexts,
         candidates: Candidates,
         *,
-        adapter: Adapter = None,
+        adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
     ) -> list[torch.Tensor]:
@@ -104,7 +102,7 @@ class Swarm:
         contexts: Contexts,
         candidates: Candidates,
         *,
-        adapter: Any = None,
+        adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
     ) -> list[Evaluation]:
@@ -114,7 +112,7 @@ class Swarm:
         with time_limit(timeout):
             return training.evaluate(self, *self._tokenize_pairs(contexts, candidates), adapter, progress)
 
-    def new_adapter(self, config: Any) -> torch.nn.Module:
+    def new_adapter(self, config: Any) -> Adapter:
         """A trainable LoRA for the remote blocks, from a PEFT `LoraConfig`. Its weights stay with the caller."""
         from blockswarm import training
 
@@ -126,15 +124,12 @@ class Swarm:
         candidates: Candidates,
         loss_fn: Callable[..., torch.Tensor],
         optimizer: torch.optim.Optimizer,
-        *,
-        adapter: Any = None,
         **options: Any,
-    ) -> Any:
-        """One optimizer step, in minibatches. `loss_fn` gets a minibatch's scores and the indices of its contexts."""
+    ) -> float:
+        """One optimizer step, in minibatches. `blockswarm.training.update` has the options, `adapter` among them."""
         from blockswarm import training
 
-        contexts, candidates = self._tokenize_pairs(contexts, candidates)
-        return training.update(self, contexts, candidates, loss_fn, optimizer, adapter=adapter, **options)
+        return training.update(self, *self._tokenize_pairs(contexts, candidates), loss_fn, optimizer, **options)
 
     def tokenize(self, texts: Contexts) -> list[list[int]]:
         """The tokens that each would be as a context."""

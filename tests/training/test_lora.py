@@ -129,6 +129,12 @@ def test_three_steps_give_pefts_weights_though_a_server_is_killed(tiny_llama, sw
     torch.testing.assert_close(served, local_scores(peft_twin(tiny_llama, adapter, tmp_path)[0]), atol=1e-3, rtol=0)
 
 
+def test_what_is_no_adapter_is_named(swarm, local):
+    for call in (swarm.score, swarm.evaluate):
+        with pytest.raises(SwarmError, match="not a LlamaForCausalLM"):
+            call([[5]], [[[6]]], adapter=local)
+
+
 def test_a_failed_update_takes_no_step(swarm):
     adapter = swarm.new_adapter(CONFIG)
     before, optimizer = adapter.snapshot(), torch.optim.SGD(adapter.parameters(), 1)

@@ -48,8 +48,9 @@ class Adapter(nn.Module):
         Path(folder, CONFIG).write_text(self._config_text())
         save_file(self.state_dict(), Path(folder, WEIGHTS), metadata={"format": "pt"})
 
-    def snapshot(self, dtype: torch.dtype = torch.float32) -> Lora:
-        tensors = {name: Array.of(weight.detach().to(dtype)) for name, weight in self.named_parameters()}
+    def snapshot(self, dtype: str = "float32") -> Lora:
+        kind = getattr(torch, dtype)
+        tensors = {name: Array.of(weight.detach().to(kind)) for name, weight in self.named_parameters()}
         return Lora(self._config_text(), tensors)
 
     def _config_text(self) -> str:
@@ -79,15 +80,14 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             if not name.startswith(f"{blocks}.") or not isinstance(layer, peft.tuners.lora.Linear):
                 raise SwarmError(f"target_modules selects {name}, but only the blocks' linear layers can be adapted")
-            for side in ("lora_A", "lora_B"):
-                linear = getattr(layer, side)["default"]
+            sides = {side: getattr(layer, side)["default"] for side in ("lora_A", "lora_B")}
+            for linear in sides.values():
                 linear.to_empty(device="cpu").reset_parameters()
             if config.init_lora_weights == "orthogonal":
                 layer.orthogonal_init("default")
             else:
                 layer.reset_lora_parameters("default", config.init_lora_weights)
-            for side in ("lora_A", "lora_B"):
-                tensors[f"base_model.model.{name}.{side}.weight"] = getattr(layer, side)["default"].weight
+            tensors |= {f"base_model.model.{name}.{side}.weight": linear.weight for side, linear in sides.items()}
     config.base_model_name_or_path = swarm.info().name
     return Adapter(_as_saved(config), tensors)
 

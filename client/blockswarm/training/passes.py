@@ -1,7 +1,7 @@
 """A batch's way through remote blocks, as one node of torch's autograd graph."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from math import ceil
 from typing import Any, Literal, NamedTuple
@@ -12,8 +12,8 @@ from torch.autograd.function import once_differentiable
 
 from blockswarm.arrays import Array
 from blockswarm.blocks import Blocks
-from blockswarm.protocol import Backward, Forward, RouteRequest
-from blockswarm.training.pieces import Piece, Text, cut
+from blockswarm.protocol import Backward, Forward, Result, RouteRequest
+from blockswarm.training.pieces import Text, cut
 from blockswarm.training.tape import Tape
 
 
@@ -22,6 +22,14 @@ class Outputs(NamedTuple):
 
     hidden: Tensor
     logprobs: Tensor
+
+
+class _Job(NamedTuple):
+    blocks: Blocks
+    tape: Tape
+    forward: Callable[[], Coroutine[Any, Any, list[Result]]]
+    picks: list[int]  # how many each piece has
+    trained: list[str]  # the names of the adapter's parameters among the sources
 
 
 def run(
@@ -43,7 +51,8 @@ def run(
     if not pieces:
         return Outputs(torch.zeros(0, blocks.info.hidden_size), torch.zeros(0))
     packed = [torch.cat([inputs[index] for index in piece.texts]) for piece in pieces]
-    sources = [prompts, *packed, *blocks.trained.values()]
+    trained = blocks.trained
+    sources = [prompts, *packed, *trained.values()]
     taped = torch.is_grad_enabled() and any(source is not None and source.requires_grad for source in sources)
     deep = None if prompts is None else blocks.array(prompts)
     forwards = [
@@ -59,26 +68,26 @@ def run(
         for index, (piece, tensor) in enumerate(zip(pieces, packed, strict=True))
     ]
     tape = Tape(blocks, RouteRequest(blocks.span, blocks.lora(), bulk=True), forwards, depth, blocks.swarm.timeout)
-    forward = partial(tape.forward, routes, lambda index: advance(len(pieces[index].picks)))
-    return Outputs(*_Pass.apply(blocks, tape, forward, pieces, *sources))
+    picks = [len(piece.picks) for piece in pieces]
+    forward = partial(tape.forward, routes, lambda index: advance(picks[index]))
+    return Outputs(*_Pass.apply(_Job(blocks, tape, forward, picks, list(trained)), *sources))
 
 
 class _Pass(torch.autograd.Function):
+    """Its sources are the prompts or None, each piece's inputs, and the adapter's parameters."""
+
     @staticmethod
-    def forward(
-        ctx: Any, blocks: Blocks, tape: Tape, forward: Callable[[], Any], pieces: list[Piece], *sources: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        background = blocks.swarm.background
-        release = weakref.finalize(ctx, background.call, tape.release)  # a graph may be dropped with no backward
+    def forward(ctx: Any, job: _Job, *sources: Tensor | None) -> tuple[Tensor, Tensor]:
+        background = job.blocks.swarm.background
+        release = weakref.finalize(ctx, background.call, job.tape.release)  # a graph may be dropped with no backward
         try:
-            results = background.run(forward())
+            results = background.run(job.forward())
         except BaseException:
             release()
             raise
         ctx.set_materialize_grads(False)
-        ctx.blocks, ctx.tape, ctx.sizes = blocks, tape, [len(piece.picks) for piece in pieces]
-        ctx.names = list(blocks.trained)
-        ctx.kinds = [None if source is None else (source.shape, source.device) for source in sources]
+        ctx.job, ctx.prompts_shape = job, None if sources[0] is None else sources[0].shape
+        ctx.devices = [None if source is None else source.device for source in sources]
         hidden = [result.hidden.tensor() for result in results if result.hidden]
         logprobs = torch.tensor([value for result in results for value in result.logprobs or ()], dtype=torch.float32)
         return torch.cat(hidden) if hidden else torch.zeros(0), logprobs
@@ -86,28 +95,36 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, hidden: Tensor | None, logprobs: Tensor | None) -> tuple[Tensor | None, ...]:
+        job: _Job = ctx.job
+
         def shares(gradient: Tensor | None) -> list[Array | None]:
             if gradient is None or not len(gradient):
-                return [None] * len(ctx.sizes)
-            return [Array.of(part) for part in gradient.split(ctx.sizes)]
+                return [None] * len(job.picks)
+            return [Array.of(part) for part in gradient.split(job.picks)]
 
         pairs = zip(shares(hidden), shares(logprobs), strict=True)
-        background = ctx.blocks.swarm.background
+        background = job.blocks.swarm.background
         try:
-            results = background.run(ctx.tape.backward([Backward(index, *pair) for index, pair in enumerate(pairs)]))
+            results = background.run(job.tape.backward([Backward(index, *pair) for index, pair in enumerate(pairs)]))
         finally:
-            background.call(ctx.tape.release)
+            background.call(job.tape.release)
 
-        totals: dict[str, Tensor] = {}
-        for result in results:
-            for name, array in (result.gradients or {}).items():
-                totals[name] = array.tensor().float() + totals.get(name, 0)
+        totals = _summed(results)
         prompts = None
-        if ctx.kinds[0]:
-            prompts = torch.zeros(ctx.kinds[0][0])
-            for block in ctx.blocks.span.blocks:
+        if ctx.prompts_shape:
+            prompts = torch.zeros(ctx.prompts_shape)
+            for block in job.blocks.span.blocks:
                 prompts[block] = totals[f"prompts.{block}"]
         inputs = [result.hidden.tensor() if result.hidden else None for result in results]
-        gradients = [prompts, *inputs, *map(totals.get, ctx.names)]
-        placed = [None if g is None else g.to(kind[1]) for g, kind in zip(gradients, ctx.kinds, strict=True)]
-        return None, None, None, None, *placed
+        gradients = zip([prompts, *inputs, *map(totals.get, job.trained)], ctx.devices, strict=True)
+        return None, *(None if gradient is None else gradient.to(device) for gradient, device in gradients)
+
+
+def _summed(results: list[Result]) -> dict[str, Tensor]:
+    """The pieces' gradients, in float32."""
+    totals: dict[str, Tensor] = {}
+    for result in results:
+        for name, array in (result.gradients or {}).items():
+            gradient = array.tensor()
+            totals[name] = totals[name].add_(gradient) if name in totals else gradient.float()
+    return totals

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -10,10 +13,10 @@ from torch import Tensor
 
 from blockswarm.blocks import Blocks
 from blockswarm.errors import SwarmError
+from blockswarm.lora import AdapterLike
 from blockswarm.progress import progress_bar
 from blockswarm.protocol import is_long
 from blockswarm.training import passes
-from blockswarm.training.adapter import Adapter
 from blockswarm.training.pieces import Text
 
 if TYPE_CHECKING:
@@ -32,23 +35,15 @@ class Evaluation(NamedTuple):
 
 
 def score(
-    swarm: Swarm,
-    contexts: Contexts,
-    candidates: Candidates,
-    adapter: str | Adapter | None,
-    progress: bool | None = None,
+    swarm: Swarm, contexts: Contexts, candidates: Candidates, adapter: AdapterLike, progress: bool | None
 ) -> list[Tensor]:
-    return _score(Blocks.of(swarm, adapter), contexts, candidates, progress)
+    return _run(Blocks.of(swarm, adapter), contexts, candidates, False, progress)
 
 
 def evaluate(
-    swarm: Swarm,
-    contexts: Contexts,
-    candidates: Candidates,
-    adapter: str | Adapter | None,
-    progress: bool | None = None,
+    swarm: Swarm, contexts: Contexts, candidates: Candidates, adapter: AdapterLike, progress: bool | None
 ) -> list[Evaluation]:
-    return _evaluate(Blocks.of(swarm, adapter), contexts, candidates, progress)
+    return _run(Blocks.of(swarm, adapter), contexts, candidates, True, progress)
 
 
 def update(
@@ -58,7 +53,7 @@ def update(
     loss_fn: Callable[[list[Any], list[int]], Tensor],
     optimizer: torch.optim.Optimizer,
     *,
-    adapter: str | Adapter | None = None,
+    adapter: AdapterLike = None,
     minibatch_size: int = 8,
     hidden: bool = False,
     max_grad_norm: float | None = None,
@@ -71,17 +66,17 @@ def update(
     if minibatch_size < 1:
         raise SwarmError(f"minibatch_size must be at least 1, not {minibatch_size}")
     blocks = Blocks.of(swarm, adapter)
-    compute = _evaluate if hidden else _score
     total = 0.0
     optimizer.zero_grad()
     with progress_bar("update", len(contexts), progress) as advance:
         for start in range(0, len(contexts), minibatch_size):
             stop = min(start + minibatch_size, len(contexts))
             with torch.enable_grad():
-                loss = loss_fn(compute(blocks, contexts[start:stop], candidates[start:stop]), list(range(start, stop)))
+                results = _run(blocks, contexts[start:stop], candidates[start:stop], hidden, progress=False)
+                loss = loss_fn(results, list(range(start, stop)))
             if loss.requires_grad:
                 loss.backward()
-            elif any(map(any, candidates[start:stop])):
+            elif any(map(any, candidates[start:stop])):  # without a token to score, the loss is rightly a constant
                 raise SwarmError("the loss depends on nothing that can be trained; pass adapter=swarm.new_adapter(...)")
             total += loss.item()
             advance(stop - start)
@@ -92,50 +87,51 @@ def update(
     return total
 
 
-def _score(blocks: Blocks, contexts: Contexts, candidates: Candidates, progress: bool | None = False) -> list[Tensor]:
-    return _run(blocks, contexts, candidates, False, progress)[0]
+@dataclass
+class _Layout:
+    """Contexts and candidates as a pass takes them. They are numbered together, each context before its candidates."""
+
+    texts: list[Text] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    scored: list[int] = field(default_factory=list)  # for each pick the number that it scores, or -1
+    ended: list[int] = field(default_factory=list)  # for each pick that scores none, the number whose last state it is
+
+    def add(self, text: Text, tokens: list[int]) -> None:
+        self.texts.append(text)
+        self.inputs.append(torch.tensor(tokens, dtype=torch.long))
 
 
-def _evaluate(
-    blocks: Blocks, contexts: Contexts, candidates: Candidates, progress: bool | None = False
-) -> list[Evaluation]:
-    scores, ends = _run(blocks, contexts, candidates, True, progress)
-    states = ends.float().split([1 + len(options) for options in candidates])
-    return [Evaluation(values, state[0], state[1:]) for values, state in zip(scores, states, strict=True)]
-
-
-def _run(
-    blocks: Blocks, contexts: Contexts, candidates: Candidates, hidden: bool, progress: bool | None
-) -> tuple[list[Tensor], Tensor]:
-    """Returns each context's scores and, with `hidden`, the last state of each context and candidate in turn."""
-    texts: list[Text] = []
-    inputs: list[Tensor] = []
-    owners: list[int] = []  # for each pick the text that it scores, or -1 for one that wants a hidden state
-    ends: list[int] = []  # for each of the latter its text. Texts are counted with each context before its candidates
-    count = 0
+def _lay_out(contexts: Contexts, candidates: Candidates, hidden: bool, short_context: int) -> _Layout:
+    layout, numbers = _Layout(), count()
     for context, options in zip(contexts, candidates, strict=True):
         if not context:
             raise SwarmError("a context needs at least one token")
-        wanted = [(number, tokens) for number, tokens in enumerate([[], *options], count) if hidden or tokens]
-        count += 1 + len(options)
-        ropes = set()
-        for long, number, tokens in sorted(
-            (is_long(len(context) + len(tokens) - (not hidden), blocks.info.short_context), number, tokens)
-            for number, tokens in wanted
-        ):
-            if long not in ropes:
-                ropes.add(long)
-                texts.append(Text(len(context)))
-                inputs.append(torch.tensor(context))
-            fed = tokens if hidden else tokens[:-1]
-            targets = tokens + [0] * hidden
-            texts.append(Text(len(fed), range(-1, len(targets) - 1), targets, continues=True))
-            inputs.append(torch.tensor(fed, dtype=torch.long))
-            owners += [number] * len(tokens) + [-1] * hidden
-            ends += [number] * hidden
-    with progress_bar("evaluate" if hidden else "score", len(owners), progress) as advance:
-        outputs = passes.run(blocks, texts, inputs, "final" if hidden else None, advance=advance)
-    owner = torch.tensor(owners, dtype=torch.long)
-    sums = torch.zeros(count + 1).index_add(0, owner + 1, outputs.logprobs)[1:]
-    scores = [own[1:] for own in sums.split([1 + len(options) for options in candidates])]
-    return scores, outputs.hidden[owner < 0][torch.tensor(ends).argsort()] if hidden else outputs.hidden
+        by_rope = defaultdict(list)  # the context is computed once for each
+        for tokens in [[], *options]:  # the context's own last state is that of an empty candidate
+            number, fed = next(numbers), tokens if hidden else tokens[:-1]
+            if hidden or tokens:
+                by_rope[is_long(len(context) + len(fed), short_context)].append((number, tokens, fed))
+        for group in by_rope.values():
+            layout.add(Text(len(context)), context)
+            for number, tokens, fed in group:
+                targets = [*tokens, 0] if hidden else tokens  # the last state needs a pick, and so some target
+                layout.add(Text(len(fed), range(-1, len(fed)), targets, continues=True), fed)
+                layout.scored += [number] * len(tokens)
+                if hidden:
+                    layout.scored.append(-1)
+                    layout.ended.append(number)
+    return layout
+
+
+def _run(blocks: Blocks, contexts: Contexts, candidates: Candidates, hidden: bool, progress: bool | None) -> list[Any]:
+    """For each context its scores or, with `hidden`, its `Evaluation`."""
+    layout = _lay_out(contexts, candidates, hidden, blocks.info.short_context)
+    with progress_bar("evaluate" if hidden else "score", len(layout.scored), progress) as advance:
+        outputs = passes.run(blocks, layout.texts, layout.inputs, "final" if hidden else None, advance=advance)
+    sizes, scored = [1 + len(options) for options in candidates], torch.tensor(layout.scored, dtype=torch.long)
+    sums = torch.zeros(1 + sum(sizes)).index_add(0, scored + 1, outputs.logprobs)[1:]
+    scores = [own[1:] for own in sums.split(sizes)]
+    if not hidden:
+        return scores
+    states = outputs.hidden[scored < 0][torch.tensor(layout.ended).argsort()].float().split(sizes)
+    return [Evaluation(values, state[0], state[1:]) for values, state in zip(scores, states, strict=True)]

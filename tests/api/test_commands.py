@@ -84,6 +84,11 @@ def test_a_long_chat_forgets_its_oldest_messages(command):
     assert code == 0 and "the oldest 2 messages are forgotten" in notes
 
 
+def test_a_retry_is_of_the_last_message_even_if_it_failed(command):
+    code, _, notes = command("chat", "-n", "4", stdin=b"One\n" + b"x" * 3000 + b"\n/retry\n")
+    assert (code, notes.count("maximum context length"), "forgotten" in notes) == (1, 2, False)
+
+
 def test_status_draws_the_map(command):
     code, out, _ = command("status")
     assert code == 0 and "test is ready" in out and "Adapters: tilt" in out

@@ -47,6 +47,7 @@ class Chat:
         self._options = sampling_options(args)
         self._system = opening(args)
         self._turns: list[dict[str, str]] = []
+        self._asked: list[dict[str, str]] = []  # the turns up to the last message, which may have had no answer
         self._interactive = sys.stdin.isatty()
         self._console = Console(stderr=True)
         self._failed = False
@@ -62,13 +63,13 @@ class Chat:
                 case "/help":
                     self._note(HELP)
                 case "/clear":
-                    self._turns = []
+                    self._turns, self._asked = [], []
                     self._note("The conversation is forgotten.")
                 case "/system":
                     self._system = [{"role": "system", "content": rest}] if rest else []
                     self._note("The system message is set." if rest else "There is no system message now.")
-                case "/retry" if self._turns:
-                    self._answer(self._turns[:-1], do_sample=True, seed=None)
+                case "/retry" if self._asked:
+                    self._answer(self._asked, do_sample=True, seed=None)
                 case "/retry":
                     self._note("There is nothing to answer yet.")
                 case _ if command.startswith("/") and command[1:].isalpha():
@@ -96,7 +97,7 @@ class Chat:
 
     def _answer(self, turns: list[dict[str, str]], **changes: object) -> None:
         shown: list[str] = []
-        began = monotonic()
+        began, self._asked = monotonic(), turns
         try:
             turns, tokens, room = self._fit(turns)
             options = self._options | changes | {"max_new_tokens": room}
@@ -120,7 +121,7 @@ class Chat:
             [tokens] = self._swarm.tokenize([[*self._system, *turns[start:]]])
             if len(tokens) + min(limit, context // 4) <= context:
                 break
-        if start:
+        if start and len(tokens) < context:  # or the message alone is too long, and nothing is forgotten
             self._note(f"The context is full, so the oldest {start} messages are forgotten.")
         return turns[start:], tokens, min(limit, max(1, context - len(tokens)))
 

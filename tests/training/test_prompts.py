@@ -1,6 +1,7 @@
 """Prompt tuning equals the same prompts in a local model."""
 
 import gc
+from contextlib import chdir
 
 import pytest
 import torch
@@ -126,6 +127,14 @@ def test_an_adapter_is_trained_and_saved_with_the_model_that_uses_it(tiny_llama,
     model.save_pretrained(tmp_path)
     loaded = AutoDistributedModelForCausalLM.from_pretrained(tmp_path, swarm=swarm)
     assert_near(loaded(**batch).loss, model(**batch).loss)
+
+
+def test_a_saved_model_loads_from_anywhere_and_without_an_earlier_saves_adapter(tiny_llama, swarm, tmp_path):
+    tuned_model(tiny_llama, swarm, active_adapter=swarm.new_adapter(LoraConfig())).save_pretrained(tmp_path)
+    with chdir(tiny_llama):
+        tuned_model(".", swarm, "ptune").save_pretrained(tmp_path)
+    loaded = AutoDistributedModelForCausalLM.from_pretrained(tmp_path, swarm=swarm)
+    assert [*loaded.state_dict()] == ["prompt_embeddings.weight"]
 
 
 def test_a_callers_adapter_and_labels_replace_the_saved_ones(tiny_llama, swarm, tmp_path):

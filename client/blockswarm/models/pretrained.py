@@ -78,14 +78,15 @@ class DistributedPreTrainedModel(PreTrainedModel):
             description = json.loads((folder / SAVED).read_bytes())
             name, settings = description["model"], description["settings"] | settings
             active_adapter = active_adapter or description["adapter"]
-            if active_adapter is None and (folder / SAVED_ADAPTER).is_dir():
+            if active_adapter is None and description["has_own_adapter"]:
                 active_adapter = Adapter.from_pretrained(folder / SAVED_ADAPTER)
         blocks = Blocks.of(Swarm.of(swarm, token), active_adapter)
         checkpoint = served_checkpoint(str(name), blocks.info)
         dtype = getattr(torch, blocks.info.dtype if dtype == "auto" else dtype) if isinstance(dtype, str) else dtype
         if "id2label" in settings:
             settings["id2label"] = {int(index): label for index, label in settings["id2label"].items()}
-        checkpoint.config.update({"tuning_mode": None, "pre_seq_len": 0, "name_or_path": str(name)} | settings)
+        source = str(checkpoint.folder.absolute() if checkpoint.is_local else name)
+        checkpoint.config.update({"tuning_mode": None, "pre_seq_len": 0, "name_or_path": source} | settings)
         # Pipelines and Trainer tell what a model is for by the name of its class.
         named: Any = type(cls.stock_classes[type(checkpoint.config)].__name__, (cls,), {"__module__": cls.__module__})
         model = named(checkpoint, blocks, dtype).eval()
@@ -107,6 +108,7 @@ class DistributedPreTrainedModel(PreTrainedModel):
         description = {
             "model": self.name_or_path,
             "adapter": adapter if isinstance(adapter, str) else None,
+            "has_own_adapter": isinstance(adapter, Adapter),  # an earlier save may have left one in the folder
             # id2label gives num_labels, and would undo one that a later caller chose.
             "settings": {name: getattr(self.config, name, None) for name in SETTINGS if name != "num_labels"},
         }

@@ -30,7 +30,7 @@ KINDS = {
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     ".parquet": "parquet",
 }
-NOT_DATA = ("readme", "license", "dataset_info", "dataset_infos")
+NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 HUB_ROWS_A_SAMPLE = 50  # a hub data set may be terabytes, so only its start is drawn from
 HEADER_LINES = 20  # a title may stand above a table
 ENCODING = "utf-8-sig"

@@ -43,6 +43,7 @@ class ClusterAddress:
     def __init__(self, namespace: str, swarm: str, token: str) -> None:
         self.name = f"k8s://{namespace}/{swarm}"
         self._namespace, self._swarm, self._token = namespace, swarm, token
+        self._api: _Api  # read anew by each `_find`
         self._access: Access | None = None
         self._pod: _Pod | None = None
         self._found_at = 0.0

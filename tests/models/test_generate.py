@@ -3,7 +3,6 @@
 import gc
 import re
 import shutil
-from urllib.request import urlopen
 
 import pytest
 import torch
@@ -24,6 +23,7 @@ from blockswarm import AutoDistributedModelForCausalLM, SwarmError
 from blockswarm.checkpoint import Checkpoint
 from blockswarm.models.top_p import TopP
 from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.swarm import fetch
 from tests.support.tuning import padded_batch
 
 ONE, UNEVEN = padded_batch([9]), padded_batch([9, 3, 20])
@@ -106,8 +106,8 @@ def test_plain_generation_reads_no_weights_and_frees_its_cache(tiny_llama, proce
 
 def test_a_repeated_prompt_comes_from_the_prefix_cache(model, local, processes):
     def hits():
-        with urlopen(f"{processes.url}/metrics") as response:
-            return float(re.search(rb"^blockswarm_gateway_prefix_hit_tokens_total (.+)", response.read(), re.M)[1])
+        metrics = fetch(f"{processes.url}/metrics")
+        return float(re.search(rb"^blockswarm_gateway_prefix_hit_tokens_total (.+)", metrics, re.M)[1])
 
     prompt, before = torch.arange(100, 140)[None], hits()
     for _ in range(2):

@@ -64,30 +64,32 @@ class DistributedModel(DistributedPreTrainedModel):
             raise SwarmError("give a cache or a session, not both")
         if cache is None and (session := session or InferenceSession.default(self.layers)):
             cache = session.cache
-        wanted = cache is not None or (self.config.use_cache and not self.training if use_cache is None else use_cache)
 
         if cache is not None:
             self._check_cache(cache)
+            use_cache = True
         elif (use_cache or traced or logits_to_keep) and not self._wants_gradients(inputs):
             cache = self._new_cache()
-        past = session.position if session else 0 if cache is None else cache.get_seq_length()
-        batch = Batch.of(inputs, attention_mask, past)
+        if use_cache is None:  # only now: the config's default returns a cache, but does not choose steps
+            use_cache = self.config.use_cache and not self.training
+        cached = 0 if cache is None else cache.get_seq_length()
+        batch = Batch.of(inputs, attention_mask, session.position if session else cached)
         if cache is None:
             hidden, states = self._pass(batch, position_ids, traced)
-            if wanted:
+            if use_cache:
                 cache = self._new_cache()
                 cache.record(self._enter(batch, cache.lengths(batch)))
         else:
             with session.feeding(batch) if session else nullcontext():
                 batch = self._enter(batch, cache.lengths(batch), position_ids)
                 if logits_to_keep is not None and not traced:
-                    logits = Logits(min(logits_to_keep or batch.columns, batch.columns) or 1)
-                    return Computed(cache.feed(batch, logits).values.to(self.device), None, cache if wanted else None)
+                    fed = cache.feed(batch, Logits(min(logits_to_keep or batch.columns, batch.columns) or 1))
+                    return Computed(fed.values.to(self.device), None, cache if use_cache else None)
                 fed = cache.feed(batch, Hidden(batch.columns or 1, final=True), trace=traced)
             hidden, states = fed.values, fed.trace
         *states, hidden = (state.to(self.device, self.dtype) for state in (*states, hidden))
         values = hidden if logits_to_keep is None else self.lm_head(hidden[:, -logits_to_keep:])
-        return Computed(values, (*states, hidden) if traced else None, cache if wanted else None)
+        return Computed(values, (*states, hidden) if traced else None, cache if use_cache else None)
 
     def _check_cache(self, cache: object) -> None:
         if not isinstance(cache, RemoteCache):

@@ -75,7 +75,7 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
     except ValueError as error:
         raise SwarmError(str(error)) from None
     _check_trainable(_as_saved(config))  # PEFT turns some targets, such as experts, into other options
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):
             if not name.startswith(f"{blocks}.") or not isinstance(layer, peft.tuners.lora.Linear):

@@ -37,18 +37,16 @@ class Builder:
 
     def block(self, index: int) -> Block:
         weights = read_block(self._architecture, index, self._format, self._device)
-        if self.plain_reason is None:
-            try:
-                return self._tuned_block(index, weights)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                plain = Block(
-                    self._architecture, index, weights, reference, self._device
-                )  # or the fault is the model's
-                self._give_up(error)
-                return plain
-        return Block(self._architecture, index, weights, reference, self._device)
+        if self.plain_reason:
+            return self._plain_block(index, weights)
+        try:
+            return self._tuned_block(index, weights)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            plain = self._plain_block(index, weights)  # raises in turn if the fault is the model's
+            self._give_up(error)
+            return plain
 
     def head(self) -> nn.Module:
         head = Head(self._architecture.checkpoint, self._architecture.skeleton, self._device)
@@ -59,14 +57,16 @@ class Builder:
         head(torch.zeros(1, self._architecture.hidden_size, dtype=self._architecture.dtype, device=self._device))
         return head
 
+    def _plain_block(self, index: int, weights: BlockWeights) -> Block:
+        return Block(self._architecture, index, weights, reference, self._device)
+
     def _tuned_block(self, index: int, weights: BlockWeights) -> Block:
         block = Block(self._architecture, index, weights, tuned_kernels(self._device), self._device)
         if block.kind not in self._programs:
             if all(experts.is_traceable for experts in block.experts):
-                block.programs = {
-                    adapted: compile_block(block, self._architecture, adapted) for adapted in (False, True)
-                }
-            self._check(block, Block(self._architecture, index, weights, reference, self._device))
+                order = (True, False) if index else (False, True)  # so that servers with one cache share the work
+                block.programs = {adapted: compile_block(block, self._architecture, adapted) for adapted in order}
+            self._check(block, self._plain_block(index, weights))
             self._programs[block.kind] = block.programs
         block.programs = self._programs[block.kind]
         return block

@@ -28,6 +28,7 @@ OPTIONS = {
     "compile_threads": 1,
     "combo_kernels": True,  # on a GPU, one launch for the rope of queries and keys
     "cpp.dynamic_threads": True,
+    "cpp.vec_isa_ok": True,  # or trial builds take seconds; every g++ that has C++20 passes them
     "triton.autotune_pointwise": False,  # it would synchronize the device inside a request
 }
 

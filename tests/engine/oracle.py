@@ -8,8 +8,11 @@ import torch
 from blockswarm.arrays import Array
 from blockswarm.protocol import Logits
 from blockswarm.session import Session
+from blockswarm_server.kernels.quantize import quantize
+from tests.support.models import DEVICE
 
 THIRDS = [(0, 2), (2, 4), (4, 6)]
+FORMATS = ["int8", "fp8", "nf4", "int4"]
 
 
 def random_tokens(count, seed=0):
@@ -36,3 +39,13 @@ async def assert_matches(engines, model, prompts=(9, 30), more=4, adapter=None, 
     runs = [swarm_logits(engines, text, len(text) - more, adapter) for text in texts]
     for text, found in zip(texts, await asyncio.gather(*runs), strict=True):
         torch.testing.assert_close(found, local_logits(model, text), atol=tolerance, rtol=0)
+
+
+@torch.no_grad()
+def round_weights(model, format):
+    """Gives a stock model's block matrices, experts included, the values that they have in a format."""
+    for name, weight in model.named_parameters():
+        if ".layers." in name and weight.ndim > 1 and "lora_" not in name and not name.endswith("gate.weight"):
+            for matrix in weight.view(-1, *weight.shape[-2:]):
+                matrix.copy_(quantize(matrix.to(DEVICE, copy=True), format).dense(torch.float32))
+    return model

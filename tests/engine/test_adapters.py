@@ -14,7 +14,7 @@ from blockswarm.lora import check_options
 from blockswarm.protocol import Logits
 from blockswarm.session import Session
 from tests.engine.oracle import THIRDS, assert_matches, local_logits, random_tokens
-from tests.support.adapters import peft_adapter
+from tests.support.adapters import peft_adapter, widest_adapter
 from tests.support.models import FAMILIES, reference_model, tiny_checkpoint
 from tests.support.route import Engines
 from tests.support.waiting import wait_until
@@ -41,8 +41,7 @@ async def test_eight_clients_with_different_adapters_share_batches_and_each_equa
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family != "llama"])
 async def test_an_adapter_works_in_every_family(tmp_path, family):
     folder = tiny_checkpoint(tmp_path / "model", family)
-    targets = ["q_proj", "o_proj"] if family in ("mixtral", "qwen3_moe") else "all-linear"
-    model = peft_adapter(folder, tmp_path / "lora", target_modules=targets, fan_in_fan_out=family == "gpt2")
+    model = widest_adapter(folder, tmp_path / "lora", family)
     with Engines(folder, [(0, 6)], adapters={"one": str(tmp_path / "lora")}) as engines:
         await assert_matches(engines, model, adapter="one")
 

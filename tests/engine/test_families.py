@@ -1,7 +1,6 @@
 """Every family, split in three, gives transformers' logits."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import DynamicCache
 
 from tests.engine.oracle import THIRDS, assert_matches, local_logits, random_tokens, swarm_logits
-from tests.support.models import FAMILIES, reference_model, tiny_checkpoint
+from tests.support.models import FAMILIES, edit_config, reference_model, tiny_checkpoint
 from tests.support.route import Engines
 
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1] * 4, "long_factor": [1.5, 4.0] * 4}
@@ -109,11 +108,6 @@ def test_a_server_reads_only_the_shards_of_its_span(tmp_path):
         (tmp_path / shard).unlink()
     with Engines(folder, [(2, 4)]) as engines:
         assert engines.report().state == "serving"
-
-
-def edit_config(folder, **changes):
-    path = Path(folder) / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(

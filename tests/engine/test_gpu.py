@@ -7,9 +7,8 @@ import torch
 
 from blockswarm import AutoDistributedModelForCausalLM
 from blockswarm.protocol import Span
-from tests.engine.oracle import assert_matches, local_logits, random_tokens, swarm_logits
-from tests.engine.test_quantization import FORMATS, round_weights
-from tests.support.adapters import peft_adapter
+from tests.engine.oracle import FORMATS, assert_matches, local_logits, random_tokens, round_weights, swarm_logits
+from tests.support.adapters import widest_adapter
 from tests.support.engine_swarm import EngineSwarm
 from tests.support.models import FAMILIES, reference_model, tiny_checkpoint
 from tests.support.route import Engines
@@ -33,8 +32,7 @@ def _no_fallback(caplog):
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_every_family_equals_transformers_and_peft_in_one_batch(tmp_path, family):
     folder = tiny_checkpoint(tmp_path / "model", family)
-    targets = ["q_proj", "o_proj"] if family in ("mixtral", "qwen3_moe") else "all-linear"
-    adapted = peft_adapter(folder, tmp_path / "lora", target_modules=targets, fan_in_fan_out=family == "gpt2")
+    adapted = widest_adapter(folder, tmp_path / "lora", family)
     with tuned(folder, adapters={"one": str(tmp_path / "lora")}) as engines:
         plain = reference_model(folder)
         await assert_matches(engines, plain, prompts=(1, 30, 300), more=20)

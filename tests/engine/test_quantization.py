@@ -7,24 +7,11 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, CompressedTensorsConfig
 
-from blockswarm_server.kernels.quantize import bitsandbytes_functional, quantize
-from tests.engine.oracle import THIRDS, assert_matches
-from tests.engine.test_families import edit_config
+from blockswarm_server.kernels.quantize import bitsandbytes_functional
+from tests.engine.oracle import FORMATS, THIRDS, assert_matches, round_weights
 from tests.support.adapters import peft_adapter
-from tests.support.models import DEVICE, reference_model, tiny_checkpoint
+from tests.support.models import edit_config, reference_model, tiny_checkpoint
 from tests.support.route import Engines
-
-FORMATS = ["int8", "fp8", "nf4", "int4"]
-
-
-@torch.no_grad()
-def round_weights(model, format):
-    """Gives a stock model's block matrices, experts included, the values that they have in a format."""
-    for name, weight in model.named_parameters():
-        if ".layers." in name and weight.ndim > 1 and "lora_" not in name and not name.endswith("gate.weight"):
-            for matrix in weight.view(-1, *weight.shape[-2:]):
-                matrix.copy_(quantize(matrix.to(DEVICE, copy=True), format).dense(torch.float32))
-    return model
 
 
 @pytest.mark.parametrize("format", FORMATS)

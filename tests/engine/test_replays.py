@@ -12,8 +12,8 @@ from blockswarm_server.calls import Call, Hop
 from blockswarm_server.engine import replays
 from blockswarm_server.engine.graphs import DECODING, PROMPTING
 from blockswarm_server.engine.runner import Runner
+from tests.engine.capture import record
 from tests.engine.oracle import assert_matches, random_tokens
-from tests.kernels.test_cuda_graphs import record
 from tests.support.adapters import peft_adapter
 from tests.support.models import reference_model
 from tests.support.route import Engines

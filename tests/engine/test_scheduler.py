@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from blockswarm.arrays import Array
+from blockswarm.errors import SwarmError
 from blockswarm.protocol import PAGE_TOKENS, Failure, Reuse, Span, Step
 from blockswarm_server.calls import Call, Hop
 from blockswarm_server.engine.pages import Pages
@@ -59,7 +60,7 @@ def test_an_idle_sessions_pages_go_to_a_newcomer():
     queue = scheduler(64)
     run(queue, call(1, step(0, 64)))
     assert run(queue, call(2, step(0, 20)), now=IDLE_SECONDS + 1) == [2]
-    with pytest.raises(Exception, match="went to other requests"):
+    with pytest.raises(SwarmError, match="went to other requests"):
         queue.submit(call(1, step(64, 1)), 0.0)
 
 

@@ -16,3 +16,9 @@ def peft_adapter(model, folder, seed=0, **options):
                 weight.copy_(0.05 * torch.randn(weight.shape, generator=random))
     adapted.save_pretrained(folder)
     return adapted
+
+
+def widest_adapter(model, folder, family):
+    """On every linear, but in a mixture, where PEFT would adapt the experts too."""
+    targets = ["q_proj", "o_proj"] if family in ("mixtral", "qwen3_moe") else "all-linear"
+    return peft_adapter(model, folder, target_modules=targets, fan_in_fan_out=family == "gpt2")

@@ -1,5 +1,8 @@
 """Checkpoints for tests: a real small model, and tiny random ones of every family."""
 
+import json
+from pathlib import Path
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -52,6 +55,11 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, shard_size="1GB", **confi
     model.save_pretrained(folder, max_shard_size=shard_size)
     _byte_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def edit_config(folder, **changes):
+    path = Path(folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def reference_model(name, dtype=torch.float32):

@@ -1,4 +1,4 @@
-"""Padding to buckets, with a stand-in for capture that keeps its rules: fixed inputs, and one reused output."""
+"""A batch that is padded to a CUDA graph's bucket computes what it would alone."""
 
 import pytest
 import torch
@@ -6,13 +6,9 @@ import torch
 from blockswarm_server.engine.graphs import DECODING, LARGEST, PROMPTING, Graphs, bucket_for
 from blockswarm_server.engine.layout import Line, lay_out
 from blockswarm_server.kernels import reference
+from tests.engine.capture import record
 
 WIDTH, PAGES = 8, 4
-
-
-def record(step):
-    out = step()
-    return lambda: out.copy_(step())
 
 
 class Layer:

@@ -19,6 +19,10 @@ MAX_TOP = 20  # the most alternatives whose log-probabilities come back for a po
 Count = Annotated[int, Meta(ge=0)]
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 class Span(NamedTuple):
     """Blocks `start` up to, and without, `end`."""
 

@@ -1,7 +1,6 @@
 """One block while it is calibrated: the server's own block, with dense matrices that are watched and then replaced."""
 
 import logging
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from blockswarm.protocol import PAGE_TOKENS, STEP_TOKENS
+from blockswarm.protocol import PAGE_TOKENS, STEP_TOKENS, pages_for
 from blockswarm_server.calibration.gptq import Scheme, gptq
 from blockswarm_server.engine.architecture import Architecture, experts_name
 from blockswarm_server.engine.block import Block
@@ -76,7 +75,7 @@ class Stage:
     def run(self, lengths: list[int], hidden: Tensor) -> Tensor:
         lines, pages = [], 0
         for length in lengths:
-            own = list(range(pages, pages + math.ceil(length / PAGE_TOKENS)))
+            own = list(range(pages, pages + pages_for(length)))
             pages += len(own)
             offset = self._architecture.rope_offset(length)
             lines += [Line(at, min(STEP_TOKENS, length - at), own, -1, offset) for at in range(0, length, STEP_TOKENS)]

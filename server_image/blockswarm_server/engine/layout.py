@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blockswarm.protocol import PAGE_TOKENS
+from blockswarm.protocol import pages_for
 from blockswarm_server.engine.pages import SCRATCH_PAGE
 from blockswarm_server.kernels.reference import TABLE_HEADER
 
@@ -46,4 +46,4 @@ def lay_out(lines: Sequence[Line]) -> Layout:
 
 def scratch_lines(count: int, rows: int, position: int = 0, slot: int = -1) -> list[Line]:
     """Lines that cost what real ones would, and touch no sequence's cache."""
-    return [Line(position, rows, [SCRATCH_PAGE] * -(-(position + rows) // PAGE_TOKENS), slot)] * count
+    return [Line(position, rows, [SCRATCH_PAGE] * pages_for(position + rows), slot)] * count

@@ -10,7 +10,7 @@ import torch
 from blockswarm.checkpoint import Checkpoint, CheckpointError
 from blockswarm.ends import Embeddings, load_final_norm
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, ModelInfo, Span
+from blockswarm.protocol import PAGE_TOKENS, ModelInfo, Span, pages_for
 from blockswarm_operator.control import NO_BLOCKS, Assignment, EngineSettings, Room
 from blockswarm_operator.placement.coverage import common
 from blockswarm_server.engine import device as devices
@@ -50,7 +50,7 @@ class Loader:
         self._memory = int(devices.memory_bytes(device) * settings.memory_share)
         self._footprint = Footprint.of(model, format)
         cache_tokens = settings.cache_tokens or self._footprint.cache_tokens(self._memory, settings.max_blocks)
-        self._pages = -(-cache_tokens // PAGE_TOKENS)
+        self._pages = pages_for(cache_tokens)
         self.builder = Builder(model, format, device, settings.tuned)
         self._holdings = Holdings(model, device)
         spare = int(self._memory * WORKING_SHARE / 2)

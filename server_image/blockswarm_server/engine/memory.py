@@ -5,7 +5,7 @@ from math import prod
 
 from torch import nn
 
-from blockswarm.protocol import PAGE_TOKENS, STEP_TOKENS
+from blockswarm.protocol import PAGE_TOKENS, STEP_TOKENS, pages_for
 from blockswarm_operator.control import Room
 from blockswarm_server.engine.architecture import Architecture, experts_name, linears
 from blockswarm_server.kernels.matrix import Format
@@ -60,7 +60,7 @@ class Footprint:
         count = min(max_blocks or self.blocks, self.blocks)
         spare = self._usable(memory) - self.embeddings - self.head - count * (self.block + least * self.token)
         tokens = max(least, min(least + spare // (2 * count * self.token), 16 * self.max_context))
-        return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+        return pages_for(tokens) * PAGE_TOKENS
 
     def room(self, memory: int, cache_tokens: int, max_blocks: int | None = None, adapter_ranks: int = 0) -> Room:
         each = self.block + cache_tokens * self.token + adapter_ranks * self.adapter_rank

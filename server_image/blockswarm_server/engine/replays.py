@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from blockswarm.protocol import PAGE_TOKENS, Span
+from blockswarm.protocol import Span, pages_for
 from blockswarm_server.engine.graphs import DECODING, PROMPTING, Bucket, Graphs, bucket_for, recorder
 from blockswarm_server.engine.holdings import Holdings
 from blockswarm_server.engine.layout import Layout, Line
@@ -58,7 +58,7 @@ class Replays:
         try:
             if key not in self._graphs and len(self._graphs) < MAX_RECORDINGS:
                 like = torch.empty(0, model.hidden_size, dtype=model.dtype, device=holdings.device)
-                pages = -(-model.max_context // PAGE_TOKENS)
+                pages = pages_for(model.max_context)
                 self._graphs[key] = Graphs(partial(holdings.run, span), like, pages, adapted, self._record)
             if (graphs := self._graphs.get(key)) and bucket not in graphs.replays:
                 graphs.capture(bucket)

@@ -15,7 +15,7 @@ from math import inf
 from typing import NamedTuple
 
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, Failure, Result, Reuse, Span, Step, Work
+from blockswarm.protocol import PAGE_TOKENS, Failure, Result, Reuse, Span, Step, Work, pages_for
 from blockswarm_server.calls import Call
 from blockswarm_server.engine.pages import Pages
 
@@ -196,10 +196,10 @@ class Scheduler:
         if source.batch == self._batch and not appends:
             return False  # this batch has yet to write what the step would share or overwrite
 
-        kept = source.pages if appends else source.pages[: _pages_for(position)]
+        kept = source.pages if appends else source.pages[: pages_for(position)]
         first = position // PAGE_TOKENS
         copied = first < len(kept) and not (own and self.pages.is_writable(kept[first]))
-        needed = max(0, _pages_for(extent) - len(kept)) + copied
+        needed = max(0, pages_for(extent) - len(kept)) + copied
         cropped = own.pages[len(kept) :] if own else []
         if needed and not self._find_room(session, needed - sum(map(self.pages.is_writable, cropped)), now):
             return False
@@ -210,7 +210,7 @@ class Scheduler:
             shared, kept[first] = kept[first], self.pages.take()
             batch.copies.append((shared, kept[first]))
             self.pages.release([shared])
-        kept += [self.pages.take() for _ in range(_pages_for(extent) - len(kept))]
+        kept += [self.pages.take() for _ in range(pages_for(extent) - len(kept))]
 
         session.sequences[step.sequence] = Sequence(kept, end, rope_offset, self._batch)
         session.batch = self._batch
@@ -247,10 +247,6 @@ class Scheduler:
 
 def _rows(call: Call) -> int:
     return call.work.inputs.rows if isinstance(call.work, Step) else 0
-
-
-def _pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 def _held(session: Session) -> set[int]:

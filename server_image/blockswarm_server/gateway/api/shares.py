@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from blockswarm.protocol import PAGE_TOKENS
+from blockswarm.protocol import PAGE_TOKENS, pages_for
 
 SHARE_TOKENS = 1024  # fills a batch, yet lets progress show and quicker routes take more shares
 DEPTH = 2  # shares on their way through a replica, so that its servers work at the same time
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 def divide(contexts: Sequence[int], candidates: Sequence[Sequence[int]], replicas: int, cache_tokens: int) -> Plan:
     """Takes the lengths of the contexts and of their candidates."""
     scored = [(index, length, candidates[index]) for index, length in enumerate(contexts) if candidates[index]]
-    largest = max((_pages(length) + _fork_room(length, max(rest)) for _, length, rest in scored), default=0)
+    largest = max((_whole_pages(length) + _fork_room(length, max(rest)) for _, length, rest in scored), default=0)
     depth = DEPTH if DEPTH * largest <= cache_tokens else 1
     total = sum(length + sum(rest) for _, length, rest in scored)
     work = SHARE_TOKENS if replicas == 1 else min(SHARE_TOKENS, -(-total // (depth * replicas)))
@@ -47,19 +47,19 @@ def divide(contexts: Sequence[int], candidates: Sequence[Sequence[int]], replica
 
 def _parts(index: int, length: int, candidates: Sequence[int], work: int, room: int) -> Iterator[Part]:
     """Each route that takes a part computes the context, so work alone never cuts a part smaller than that."""
-    start, tokens, used = 0, 0, _pages(length)
+    start, tokens, used = 0, 0, _whole_pages(length)
     for at, size in enumerate(candidates):
         if at > start and (tokens + size > max(work, length) or used + _fork_room(length, size) > room):
             yield Part(index, start, at, length + tokens, used)
-            start, tokens, used = at, 0, _pages(length)
+            start, tokens, used = at, 0, _whole_pages(length)
         tokens, used = tokens + size, used + _fork_room(length, size)
     yield Part(index, start, len(candidates), length + tokens, used)
 
 
 def _fork_room(context: int, candidate: int) -> int:
     """A fork leaves its context just before the last token, and shares only the full pages."""
-    return _pages((context - 1) % PAGE_TOKENS + candidate)
+    return _whole_pages((context - 1) % PAGE_TOKENS + candidate)
 
 
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS
+def _whole_pages(tokens: int) -> int:
+    return pages_for(tokens) * PAGE_TOKENS

@@ -22,7 +22,7 @@ def register_attention() -> str:
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attend: Attend, scaling: float, **options: Any
 ) -> tuple[Tensor, None]:
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return attend(query, key, value, scaling, options.get("softcap") or 0.0, None)[None], None
 
 

@@ -95,7 +95,7 @@ class Block(nn.Module):
             out = self.layer(hidden[None], attention_mask=attend, position_embeddings=rope, **self._unused)
         finally:
             self._products.reset(None)
-        return (out[0] if isinstance(out, tuple) else out)[0]
+        return (out[0] if isinstance(out, tuple) else out).squeeze(0)
 
     def _replace_linears(self, architecture: Architecture, weights: BlockWeights, device: torch.device) -> None:
         def pack(matrix: Matrix) -> nn.Module:

@@ -68,7 +68,7 @@ class Products:
         if projection not in self._outputs:
             out = projection(x)
             if self._adapt:
-                out = out + self._adapt(projection, x[0])
+                out = out + self._adapt(projection, x.squeeze(0))[None]  # views, in the backward pass too
             sizes = [end - start for start, end in pairwise(projection.bounds)]
             self._outputs[projection] = out.split(sizes, dim=-1) if len(sizes) > 1 else (out,)
         return self._outputs[projection][part]

@@ -21,12 +21,11 @@ from blockswarm.address import TOKEN_VARIABLE, Address
 from blockswarm.connection import Connection
 from blockswarm.deadline import Deadline
 from blockswarm.errors import Code, SwarmError
-from blockswarm.native import HEARTBEAT_SECONDS, Error, Event, Pinned, Request
+from blockswarm.native import HEARTBEAT_SECONDS, SLOWEST_UPLOAD, Error, Event, Pinned, Request
 from blockswarm.protocol import Route, RouteRequest
 from blockswarm.relayed import RELAY_PATH
 
 SILENCE_SECONDS = 5 * HEARTBEAT_SECONDS  # after this the gateway counts as lost
-SLOWEST_UPLOAD = 1e5  # bytes a second
 OVERLOAD_SECONDS = 1.0  # what the gateway's Retry-After asks for
 GRACE_SECONDS = 0.5  # lets the gateway's own account of a timeout, which names the cause, arrive first
 

@@ -19,6 +19,7 @@ MAX_JOBS = 4096  # generations or contexts in one request; `Swarm` sends a longe
 MAX_CANDIDATES = 65536  # in one request, likewise
 MAX_BODY_BYTES = 256 << 20  # room for the caller's own adapter
 HEARTBEAT_SECONDS = 2.0  # an answer with nothing to say sends an empty line this often
+SLOWEST_UPLOAD = 1e5  # bytes a second
 
 T = TypeVar("T", bound=Struct)
 Fraction = Annotated[float, Meta(ge=0, le=1)]

@@ -8,8 +8,12 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
 from pytest import approx
 
+from blockswarm_server.gateway.api import bodies
+from blockswarm_server.gateway.errors import answer_errors
 from tests.api.gateway import post
 from tests.api.oracle import Oracle
 from tests.support.swarm import cache_is_free
@@ -225,12 +229,22 @@ def test_an_unknown_model_and_a_wrong_token(client):
 
 @pytest.mark.parametrize("path", ["completions", "chat/completions", "generate", "score", "tokenize"])
 def test_malformed_bodies_harm_nobody(running, client, path):
-    bodies = [b"", b"{", b"[]", b"null", b"{}", b"\xff\xfe", b'{"model": 1}', b'{"prompt": "\\ud800"}', b'{"n": 1e999}']
-    for body in [*bodies, b'{"prompt": ' + b"[" * 100000, b'{"prompt": "\xff"}']:
+    wrong = [b"", b"{", b"[]", b"null", b"{}", b"\xff\xfe", b'{"model": 1}', b'{"prompt": "\\ud800"}', b'{"n": 1e999}']
+    for body in [*wrong, b'{"prompt": ' + b"[" * 100000, b'{"prompt": "\xff"}']:
         status, answer = post(running, f"/v1/{path}", body)
         assert (status, json.loads(answer)["error"]["code"]) == (400, "invalid"), body[:40]
     assert post(running, f"/v1/{path}", b"", {"Content-Length": str(1 << 30)})[0] == 413
     assert complete(client).choices[0].text
+
+
+async def test_a_body_that_stops_arriving_is_given_up(monkeypatch):
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0)
+    app = web.Application(middlewares=[answer_errors])
+    app.router.add_post("/", bodies.read_fields)
+    async with TestClient(TestServer(app)) as http:
+        answer = await http.post("/", data=b"{", headers={"Content-Length": "2"})
+        assert answer.status == 408
+        assert "not complete" in (await answer.json())["error"]["message"]
 
 
 def test_too_many_choices_are_refused(client):

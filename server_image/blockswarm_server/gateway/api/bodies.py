@@ -1,5 +1,6 @@
 """Reads request bodies. An OpenAI option is honoured or refused by name, and never ignored."""
 
+import asyncio
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -8,8 +9,10 @@ from msgspec import Meta
 
 from blockswarm.deadline import TIMEOUT
 from blockswarm.errors import SwarmError
-from blockswarm.native import ChatMessage, Options, Seconds, Strict, parse
+from blockswarm.native import SLOWEST_UPLOAD, ChatMessage, Options, Seconds, Strict, parse
 from blockswarm.protocol import MAX_TOP, Count
+
+BODY_SECONDS = 30  # beyond what the slowest upload takes; a stalled one would hold its memory for ever
 
 # What OpenAI has and we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -94,8 +97,12 @@ B = TypeVar("B", bound=Body)
 async def read_fields(request: web.Request) -> dict[str, Any]:
     if (request.content_length or 0) > request.client_max_size:
         raise SwarmError(f"the body is larger than the limit of {request.client_max_size >> 20} MiB", "too_large")
+    patience = BODY_SECONDS + (request.content_length or request.client_max_size) / SLOWEST_UPLOAD
     try:
-        return msgspec.json.decode(await request.read(), type=dict[str, Any])
+        async with asyncio.timeout(patience):
+            return msgspec.json.decode(await request.read(), type=dict[str, Any])
+    except TimeoutError:
+        raise web.HTTPRequestTimeout(text=f"the body was not complete after {patience:.0f} s") from None
     except web.RequestPayloadError:
         raise SwarmError("the body is not encoded as its headers say") from None
     except (ValueError, RecursionError) as error:

@@ -10,13 +10,14 @@ from blockswarm.arrays import Array
 from blockswarm.protocol import Sample, Sampling, Span, Step
 from blockswarm_server.calls import Call, Hop
 from blockswarm_server.engine import replays
-from blockswarm_server.engine.graphs import DECODING, PROMPTING
+from blockswarm_server.engine.graphs import DECODING, PROMPTING, Graphs
 from blockswarm_server.engine.runner import Runner
 from tests.engine.capture import record
 from tests.engine.oracle import assert_matches, random_tokens
 from tests.support.adapters import peft_adapter
 from tests.support.models import reference_model
 from tests.support.route import Engines
+from tests.support.waiting import wait_until
 
 OPTIONS = {"device": "cpu", "tuned": True}
 
@@ -40,14 +41,18 @@ def graphs(monkeypatch):
     return captured
 
 
+def replayed(graphs):
+    return sum(graph.call_count for graph in graphs)
+
+
 async def test_every_bucket_is_captured_and_a_short_context_is_served_to_its_end(tiny_llama, tmp_path, graphs):
     adapted = peft_adapter(tiny_llama, tmp_path)
     with Engines(tiny_llama, [(0, 6)], {"one": str(tmp_path)}, max_context=512, **OPTIONS) as engines:
         assert len(graphs) == 2 * len([*DECODING, *PROMPTING])
-        before = sum(graph.call_count for graph in graphs)
+        before = replayed(graphs)
         await assert_matches(engines, reference_model(tiny_llama), prompts=(508,), more=4)
         await assert_matches(engines, adapted, prompts=(30,), more=4, adapter="one")
-    assert sum(graph.call_count for graph in graphs) >= before + 10
+    assert replayed(graphs) >= before + 10
 
 
 async def test_a_route_that_is_cut_inside_the_span_gets_a_graph_once_it_is_common(tiny_llama, graphs):
@@ -55,6 +60,35 @@ async def test_a_route_that_is_cut_inside_the_span_gets_a_graph_once_it_is_commo
         engines.cuts, before = [Span(0, 3), Span(3, 6)], len(graphs)
         await assert_matches(engines, reference_model(tiny_llama), prompts=(5,), more=replays.COMMON_STEPS + 3)
     assert [graph.call_count for graph in graphs[before:]] == [3]
+
+
+async def test_no_graph_outlives_a_change_of_adapters(tiny_llama, tmp_path, graphs):
+    peft_adapter(tiny_llama, tmp_path)
+    with Engines(tiny_llama, [(0, 6)], {"one": str(tmp_path)}, **OPTIONS) as engines:
+        old = [*graphs]
+        engines.assign(0, (0, 6), {})
+        wait_until(lambda: len(graphs) == len(old) + len([*DECODING, *PROMPTING]))
+        before = replayed(old), replayed(graphs)
+        await assert_matches(engines, reference_model(tiny_llama))
+    assert replayed(old) == before[0] and replayed(graphs) > before[1]
+
+
+async def test_a_failed_capture_ends_all_graphs_until_the_next_move(tiny_llama, graphs, monkeypatch):
+    capture = Graphs.capture
+
+    def fail_the_smallest(self, bucket):
+        if bucket == DECODING[0]:
+            raise torch.OutOfMemoryError
+        capture(self, bucket)
+
+    monkeypatch.setattr(Graphs, "capture", fail_the_smallest)
+    with Engines(tiny_llama, [(0, 5), (5, 6)], **OPTIONS) as engines:
+        await assert_matches(engines, reference_model(tiny_llama))
+        assert graphs and not replayed(graphs)
+        monkeypatch.setattr(Graphs, "capture", capture)
+        count = len(graphs)
+        engines.assign(0, (0, 6))
+        wait_until(lambda: len(graphs) == count + len([*DECODING, *PROMPTING]))
 
 
 def test_one_server_takes_promised_steps_and_replies_to_each(tiny_llama, monkeypatch):

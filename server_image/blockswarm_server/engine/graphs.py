@@ -57,11 +57,11 @@ def recorder(device: torch.device) -> Callable[[Step], Step]:
 
     def record(step: Step) -> Step:
         stream.wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream):  # a capture that fails does not return to the caller's stream
             step()  # compiles and loads whatever this size needs, which a capture may not
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-            return partial(replay, graph, step())
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                return partial(replay, graph, step())
 
     return record
 

@@ -33,7 +33,7 @@ class Holdings:
     slots: dict[str, int] = field(default_factory=dict)  # those that are in the blocks' banks
     span: Span = NO_BLOCKS
     crew: "Crew | None" = None  # if every block runs on the tuned CPU kernels
-    watchers: list[Callable[[bool], None]] = field(default_factory=list)  # told if only the banks were replaced
+    watchers: list[Callable[[], None]] = field(default_factory=list)  # told when blocks or their banks are replaced
 
     def add(self, block: Block) -> None:
         block.banks = banks(block, [self.adapters[digest] for digest in self.slots])
@@ -56,7 +56,7 @@ class Holdings:
             for block in self.blocks.values():
                 block.banks = banks(block, [self.adapters[digest] for digest in slots])
             self.slots = slots
-            self._changed(banks_only=True)
+            self._changed()
 
     def enter(self, inputs: list[Array], positions: Tensor) -> Tensor:
         """The first block's input, from token ids or hidden states."""
@@ -75,7 +75,7 @@ class Holdings:
             hidden = self.blocks[index].step(hidden, positions, table, slots)
         return hidden
 
-    def _changed(self, banks_only: bool = False) -> None:
+    def _changed(self) -> None:
         self.span = Span(min(self.blocks), max(self.blocks) + 1) if self.blocks else NO_BLOCKS
         self.crew = None
         if self.device.type == "cpu" and self.blocks and all(b.kernels is not reference for b in self.blocks.values()):
@@ -83,4 +83,4 @@ class Holdings:
 
             self.crew = crew()
         for watcher in self.watchers:
-            watcher(banks_only)
+            watcher()

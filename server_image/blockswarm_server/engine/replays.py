@@ -63,11 +63,12 @@ class Replays:
             if (graphs := self._graphs.get(key)) and bucket not in graphs.replays:
                 graphs.capture(bucket)
         except RuntimeError:
+            log.exception("serving without CUDA graphs until the blocks or adapters change, which is slower")
+            self._forget()
             self._failed = True
-            log.exception("serving without more CUDA graphs, which is slower")
 
-    def _forget(self, adapters_only: bool) -> None:
-        self._graphs = {key: graphs for key, graphs in self._graphs.items() if adapters_only and not key[1]}
+    def _forget(self) -> None:
+        """All go together: the end of any graph frees the cuBLAS workspace that the rest point to."""
+        self._graphs, self._failed = {}, False
         self._steps.clear()
-        if not self._graphs:  # a pool ends with its last graph
-            self._record = recorder(self._holdings.device)
+        self._record = recorder(self._holdings.device)  # a pool ends with its last graph

@@ -54,9 +54,11 @@ def draw(tokenizer, path, length=48, **fields):
 SAME = {
     "clean.jsonl": LINES,
     "from Windows [1].JSONL": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
-    "with gaps.jsonl": '{"text": null}\n{"text": " "}\n' + LINES.rstrip(),
+    "with gaps.jsonl": '{"text": null}\n{"text": " "}\n{"id": 3}\n' + LINES.rstrip(),
     "packed.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "array.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
+    "from jq.json": "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS),
+    "wrapped.jsonl": LINES.replace("}", ',\n "id": 1}'),
     "strings.json": json.dumps(TEXTS),
     "other columns.jsonl": LINES.replace("}", ', "score": NaN}'),
     "from a Mac.csv": table().replace("é", "e\u0301"),
@@ -64,6 +66,7 @@ SAME = {
     "one column.csv": table(["text"]),
     "from Excel.csv": "\ufeffsep=;\r\n" + table(["Id", " Text "], delimiter=";") + ";\r\n\r\n",
     "titled.csv": "Our corpus,\r\n\r\n" + table(quoting=csv.QUOTE_ALL),
+    "titled like its column.csv": "Text,\r\n" + table(),
     "trailing commas.csv": table(lineterminator=",\n").replace("text,", "text", 1),
     "tabs.tsv": table(delimiter="\t"),
 }
@@ -84,8 +87,8 @@ def test_a_cell_may_hold_a_long_text(save):
 
 
 def test_a_conversation_is_the_same_whatever_its_line_ends_and_accents(save):
-    saved = json.dumps({"messages": [{"role": "user", "content": "Two\r\nlines, cafe\u0301"}]})
-    assert read(save("chat.jsonl", saved)) == [[{"role": "user", "content": TEXTS[1]}]]
+    saved = json.dumps({"messages": [{"role": "user", "content": "  Two\r\nlines, cafe\u0301\r\n"}]})
+    assert read(save("chat.jsonl", saved)) == [[{"role": "user", "content": f"  {TEXTS[1]}\n"}]]
 
 
 def test_parquet_with_a_column_of_another_name(tmp_path):
@@ -122,11 +125,13 @@ WRONG = {
     "latin.csv": (table().encode("cp1252"), "save it as UTF-8"),
     "latin.jsonl": ('{"text": "café"}'.encode("cp1252"), "save it as UTF-8"),
     "unquoted.csv": ("text\nOne, two\nThree, four\n", "line 2: 2 cells under a header of 1; put a text that holds"),
-    "stray quote.tsv": ('id\ttext\n1\t"Open\n2\tSay "hi" now\n', "line 3: .* or a quote in double quotes"),
+    "stray quote.tsv": ('id\ttext\n1\t"Open\n2\tSay "hi" now\n', "line 2: .* or a quote in double quotes"),
+    "open quote.csv": ('text\nOne\n"Two\nThree\nFour\n', "line 3: unexpected end"),
     "headless.csv": ("1,One\n2,Two\n", "no header with a column 'text'"),
     "other column.jsonl": ('{"body": "One"}', "record 1 has no 'messages' or 'text', only body"),
     "numbers.jsonl": ('{"text": 1}', "record 1 is neither a text nor a list of messages"),
     "no roles.jsonl": ('{"messages": [{"from": "human", "value": "Hi"}]}', "each with a role and a content"),
+    "no contents.jsonl": ('{"messages": [{"role": "user", "text": "Hi"}]}', "each with a role and a content"),
     "cut short.jsonl": (LINES + '{"text": "On', "cut short.jsonl, line 6: Unterminated string"),
     "no colon.json": ('[\n{"text": "One"},\n{"text" "Two"}\n]', "no colon.json, line 3: Expecting ':'"),
     "half an emoji.jsonl": ('{"text": "\\ud83d"}', "record 1 holds .*ud83d', which is no character"),

@@ -36,6 +36,7 @@ HEADER_LINES = 20  # a title may stand above a table
 ENCODING = "utf-8-sig"
 
 _ADVICE = "save it as UTF-8 text"
+_NO_SPACE = re.compile(r"\S")
 _NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")  # as in UTF-16 and binary files, or half of a JSON escape
 
 
@@ -102,16 +103,20 @@ def _open(file: Path) -> IO[str]:
 
 def _json_values(file: Path) -> Iterator[Any]:
     """Not through `datasets`, which takes every column's type from a file's start, and fails where one changes."""
+    decoder = json.JSONDecoder()
     with _open(file) as text:
         for number, line in enumerate(text, 1):
-            if line.lstrip().startswith("[") or line.strip() == "{":  # one value, for the rest of the file
-                line += text.read()
-            try:
-                value = json.loads(line.rstrip() or "[]")
-            except json.JSONDecodeError as error:
-                advice = "the file should hold one JSON object a line, or one list of them"
-                raise SwarmError(f"{file}, line {number + error.lineno - 1}: {error.msg}; {advice}") from None
-            yield from value if isinstance(value, list) else [value]
+            line, at = line.rstrip(), 0
+            while start := _NO_SPACE.search(line, at):
+                try:
+                    value, at = decoder.raw_decode(line, start.start())
+                except json.JSONDecodeError as error:
+                    if error.pos < len(line) or not (rest := text.read()):
+                        advice = "the file should hold JSON objects, or one list of them"
+                        raise SwarmError(f"{file}, line {number + error.lineno - 1}: {error.msg}; {advice}") from None
+                    line += f"\n{rest}"  # its values span lines
+                else:
+                    yield from value if isinstance(value, list) else [value]
 
 
 def _table_rows(file: Path, column: str) -> Iterator[Row]:
@@ -120,27 +125,37 @@ def _table_rows(file: Path, column: str) -> Iterator[Row]:
     above, separator, names = _header(file, column)
     with _open(file) as text:
         rows = csv.reader(islice(text, above, None), delimiter=separator, skipinitialspace=True, strict=True)
+        line = above + 1  # where the next row starts
         try:
             for cells in rows:
                 if any(cells[len(names) :]):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(names)}")
                 if cells != names:
                     yield dict(zip_longest(names, cells[: len(names)], fillvalue=""))
+                line = above + rows.line_num + 1
         except csv.Error as error:
             advice = "put a text that holds the separator or a quote in double quotes, and double its own"
-            raise SwarmError(f"{file}, line {above + rows.line_num}: {error}; {advice}") from None
+            raise SwarmError(f"{file}, line {line}: {error}; {advice}") from None
 
 
 def _header(file: Path, column: str) -> tuple[int, str, list[str]]:
     """The index, the separator and the cells of a table's first line that names the column."""
     with _open(file) as text:
         lines = list(islice(text, HEADER_LINES))
-    for index, line in enumerate(lines):
-        for separator in "\t,;|" if ".tsv" in file.name.lower() else ",;\t|":
-            names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            if _column(names, column):
-                return index, separator, names
-    raise SwarmError(f"{file} has no header with a column {column!r}; name the text's column in `column`")
+    headers = [
+        (index, separator, names)
+        for index, line in enumerate(lines)
+        for separator in ("\t,;|" if ".tsv" in file.name.lower() else ",;\t|")
+        if _column(names := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []), column)
+    ]
+    if not headers:
+        raise SwarmError(f"{file} has no header with a column {column!r}; name the text's column in `column`")
+    return min(headers, key=lambda header: _may_be_title(header[-1]))
+
+
+def _may_be_title(cells: list[str]) -> bool:
+    """A spreadsheet pads a title to the width of its table."""
+    return len(cells) > 1 and not any(cells[1:])
 
 
 def _column(names: Iterable[str], wanted: str) -> str | None:
@@ -152,11 +167,11 @@ def _documents(source: str, rows: Iterator[Row], columns: list[str]) -> Iterator
         for number, row in enumerate(rows, 1):
             place = f"{source}, record {number}"
             names = [name for column in columns if (name := _column(row, column))]
-            if not names:
+            if not names and number == 1:
                 wanted, found = " or ".join(map(repr, columns)), ", ".join(row)
                 raise SwarmError(f"{place} has no {wanted}, only {found:.200}; name the one to use in `column`")
             value = next((row[name] for name in names if row[name]), "")
-            if document := _text(value, place) if isinstance(value, str) else _conversation(value, place):
+            if document := _text(value, place).strip() if isinstance(value, str) else _conversation(value, place):
                 yield document
     except SwarmError:
         raise
@@ -170,11 +185,15 @@ def _documents(source: str, rows: Iterator[Row], columns: list[str]) -> Iterator
 def _text(text: str, place: str) -> str:
     if found := _NO_CHARACTER.search(text):
         raise SwarmError(f"{place} holds {found[0]!r}, which is no character; {_ADVICE}")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _is_message(turn: Any) -> bool:
+    return isinstance(turn, dict) and bool(turn.get("role")) and ("content" in turn or "tool_calls" in turn)
 
 
 def _conversation(value: Any, place: str) -> Conversation:
-    if not (isinstance(value, list) and all(isinstance(turn, dict) and turn.get("role") for turn in value)):
+    if not (isinstance(value, list) and all(map(_is_message, value))):
         raise SwarmError(f"{place} is neither a text nor a list of messages, each with a role and a content")
     turns = [{"content": ""} | {key: part for key, part in turn.items() if part is not None} for turn in value]
     for turn in turns:

@@ -175,4 +175,5 @@ class Endpoint:
 
     def _stranger(self, status: int) -> SwarmError:
         message = f"{self._address.name} answered HTTP {status}, not as a swarm's gateway would"
-        return SwarmError(message, "lost" if status >= 500 else "invalid")
+        passing = status >= 500 or (self._has_answered and status in (404, 429))  # as from a proxy that reloads
+        return SwarmError(message, "lost" if passing else "invalid")

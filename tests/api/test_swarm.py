@@ -255,3 +255,15 @@ async def test_the_pause_after_a_429_leaves_the_callers_random_numbers_alone(mon
         before = random.getstate()
         assert await swarm.status() == 7
         assert random.getstate() == before
+
+
+async def test_a_proxy_that_loses_its_route_is_outlasted_only_once_the_gateway_has_answered():
+    answers = [web.Response(status=404), web.json_response(1), web.Response(status=404), web.json_response(2)]
+
+    async def answer(_):
+        return answers.pop(0)
+
+    async with test_utils.RawTestServer(answer) as server, AsyncSwarm(str(server.make_url("")), "token") as swarm:
+        with pytest.raises(SwarmError, match="HTTP 404, not as a swarm's gateway"):
+            await swarm.status()
+        assert [await swarm.status(), await swarm.status()] == [1, 2]

@@ -11,7 +11,7 @@ from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,14 +21,14 @@ import torch
 from benchmarks import ours
 from benchmarks.limits import Host, limits
 from benchmarks.model import DEFAULT, Model
-from benchmarks.peers import install, llamacpp, petals, stock
+from benchmarks.peers import SHORT_SPIN, install, llamacpp, petals, stock
 from benchmarks.processes import unwind_on_sigterm
 from benchmarks.workloads import SHORT_PROMPT, WORKLOADS, Figure, System
 
 OURS = "blockswarm, 2 servers"
 UNSPLIT = "blockswarm, 1 server"
 LIMIT = "the host's limit"
-PEERS = ["petals", "petals-all-cores", "llamacpp-rpc", "llamacpp", "transformers"]
+PEERS = ["petals", "petals-all-cores", "llamacpp-rpc", "llamacpp-rpc-tuned", "llamacpp", "transformers"]
 ROWS = [*WORKLOADS, "splitting", "start"]
 DEFAULT_ROWS = ["one-stream", "16-streams", "first-token", "tuning", "splitting", "start"]
 START = Figure("Warm start, to a first token", "s")
@@ -60,19 +60,20 @@ def entrants(model: Model, quantization: str, peers: list[str], rows: set[str]) 
     if "splitting" in rows:
         chosen.append(Entrant(UNSPLIT, partial(ours.start, model, quantization, servers=1), frozenset({"one-stream"})))
     gguf, cores = llamacpp.FORMATS[quantization], torch.get_num_threads()
+    rpc = partial(llamacpp.start, model, gguf, 2)
     known = {
         "petals": Entrant("Petals, half the cores each", partial(petals.start, model, max(1, cores // 2)), every),
         "petals-all-cores": Entrant("Petals, all cores each", partial(petals.start, model, cores), every),
-        "llamacpp-rpc": Entrant(
-            f"llama.cpp, 2 RPC servers, {gguf}", partial(llamacpp.start, model, gguf, 2), inference
-        ),
+        "llamacpp-rpc": Entrant(f"llama.cpp RPC, as it comes, {gguf}", rpc, inference),
+        "llamacpp-rpc-tuned": Entrant(f"llama.cpp RPC, tuned, {gguf}", partial(rpc, **SHORT_SPIN), inference),
         "llamacpp": Entrant(f"llama.cpp, 1 process, {gguf}", partial(llamacpp.start, model, gguf, 0), inference),
         "transformers": Entrant("transformers, 1 process, bf16", partial(stock.start, model), inference - {"start"}),
     }
     return chosen + [known[peer] for peer in peers]
 
 
-def measure(field: list[Entrant], model: Model, rounds: int) -> Samples:
+def measure(field: list[Entrant], model: Model, quantization: str, rounds: int) -> Samples:
+    """The limit is measured in each round too, since a shared host's bandwidth drifts."""
     samples: Samples = defaultdict(lambda: defaultdict(list))
     for entrant in field:
         if "start" in entrant.rows:
@@ -89,7 +90,8 @@ def measure(field: list[Entrant], model: Model, rounds: int) -> Samples:
             if "start" in entrant.rows:
                 starts[entrant.name] = [arrivals[0] - began]
         for row, workload in WORKLOADS.items():
-            runners = [entrant for entrant in field if row in entrant.rows]
+            if not (runners := [entrant for entrant in field if row in entrant.rows]):
+                continue
             for entrant in runners:
                 workload.warm_up(systems[entrant], model.prompts)
             for turn in range(rounds):
@@ -97,15 +99,17 @@ def measure(field: list[Entrant], model: Model, rounds: int) -> Samples:
                     for figure, value in workload.measure(systems[entrant], model.prompts).items():
                         progress(f"{turn + 1}/{rounds} {figure.name}: {entrant.name}: {number(value)} {figure.unit}")
                         samples[figure][entrant.name].append(value)
+                for figure, limit in limits(Host.measure(), model, quantization, workload).items():
+                    if figure in samples:
+                        samples[figure][LIMIT].append(limit)
     return samples | ({START: starts} if starts else {})
 
 
-def summarize(samples: Samples, bounds: dict[Figure, float]) -> list[dict]:
+def summarize(samples: Samples) -> list[dict]:
     """`ratio` is how many times better we are. Beside a limit it is the share of that limit which we reach."""
     rows = []
     for figure, by_system in samples.items():
-        with_limit = by_system | ({LIMIT: [bounds[figure]]} if figure in bounds else {})
-        for system, values in with_limit.items():
+        for system, values in by_system.items():
             ratio = figure.advantage(median(by_system[OURS]), median(values))
             row = {"work": figure.name, "unit": figure.unit, "system": system, "median": median(values)}
             rows.append(row | {"ratio": ratio, "samples": values})
@@ -141,17 +145,12 @@ def main() -> None:
     args = parse_arguments()
     unwind_on_sigterm()
     rows = {*args.rows, "one-stream"} if "splitting" in args.rows else set(args.rows)
-    model, host = Model.load(args.model), Host.measure()
+    model = Model.load(args.model)
     install.prepare(model, args.peers)
-    samples = measure(entrants(model, args.quantization, args.peers, rows), model, args.rounds)
+    samples = measure(entrants(model, args.quantization, args.peers, rows), model, args.quantization, args.rounds)
 
-    bounds = {
-        f: limit for work in WORKLOADS.values() for f, limit in limits(host, model, args.quantization, work).items()
-    }
-    result = {"model": model.name, "quantization": args.quantization, "host": asdict(host)}
-    result["rows"] = summarize(samples, bounds)
-    print(f"\n{model.name}, quantization {args.quantization}")
-    print(f"The host reads {host.bandwidth / 1e9:.0f} GB/s and multiplies at {host.matrix_rate / 1e9:.0f} GFLOP/s.\n")
+    result = {"model": model.name, "quantization": args.quantization, "rows": summarize(samples)}
+    print(f"\n{model.name}, quantization {args.quantization}\n")
     print(table(result["rows"]))
     if "splitting" in rows:
         result["splitting_ms"] = splitting_ms(samples)

@@ -26,10 +26,10 @@ from benchmarks.load import Endpoint
 from benchmarks.model import DEFAULT, Model
 from benchmarks.processes import unwind_on_sigterm
 from benchmarks.swarm import Spec, cpu_spec, running_swarm
-from benchmarks.workloads import NEW_TOKENS, SHORT_PROMPT, Arrivals
+from benchmarks.workloads import NEW_TOKENS, SHORT_PROMPT, Arrivals, concurrently
 from blockswarm import AutoDistributedModelForCausalLM, Swarm
 
-PREFIX = 1024
+PREFIX, LONG_PROMPT, MANY_STREAMS = 1024, 2048, 64
 CONTEXTS, CONTEXT_TOKENS, CANDIDATES, CANDIDATE_TOKENS = 8, 256, 32, 4
 STREAMS, ADAPTERS, RANK = 16, 8, 16
 PASSAGE = (
@@ -129,6 +129,33 @@ def replicas(model: Model) -> Iterator[Row]:
         yield Row("The same scoring: two one-core replicas, one", *sides)
 
 
+def pipeline(model: Model) -> Iterator[Row]:
+    def streams(endpoint: Endpoint) -> float:
+        return timed(lambda: concurrently(lambda prompt: endpoint.complete(prompt, NEW_TOKENS).times, prompts))
+
+    prompts, whole = model.prompts(MANY_STREAMS, SHORT_PROMPT), cpu_spec(model.name, 1, model.blocks, dtype="bfloat16")
+    with (
+        running_swarm(halves(model), OMP_NUM_THREADS="1") as two,
+        running_swarm(whole, OMP_NUM_THREADS="1") as one,
+    ):
+        sides = (partial(streams, swarm.endpoint) for swarm in (two, one))
+        yield Row(f"{MANY_STREAMS} streams: a route of two one-core servers, one", *sides, MANY_STREAMS * NEW_TOKENS)
+
+
+def stall(model: Model) -> Iterator[Row]:
+    [short], [long] = model.prompts(1, SHORT_PROMPT), model.prompts(1, LONG_PROMPT)
+    with running_swarm(halves(model)) as swarm, ThreadPoolExecutor(1) as pool:
+
+        def longest_pause() -> float:
+            stream = pool.submit(swarm.endpoint.complete, short, 2 * NEW_TOKENS)
+            time.sleep(0.1)  # until it is decoding
+            swarm.endpoint.complete(long, 1)
+            return stream.result().longest_pause
+
+        name = f"A stream's longest pause beside a prompt of {LONG_PROMPT:,}, that prompt alone"
+        yield Row(name, longest_pause, partial(timed, partial(swarm.endpoint.complete, long, 1)))
+
+
 def speculation(model: Model) -> Iterator[Row]:
     def answer(swarm: Swarm, text: str, tokens: int, **options: Any) -> float:
         messages = [{"role": "user", "content": text}]
@@ -201,7 +228,7 @@ def measure(row: Row, rounds: int) -> str:
     return f"| {row.name} | {shown[0]} | {shown[1]} | {baseline / feature:.2f}x |"
 
 
-FEATURES = {feature.__name__: feature for feature in (prefix, library, scoring, replicas, speculation, adapters)}
+FEATURES = {one.__name__: one for one in (prefix, library, scoring, replicas, pipeline, stall, speculation, adapters)}
 
 
 def main() -> None:

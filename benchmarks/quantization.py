@@ -1,21 +1,23 @@
 """Perplexity, memory and speed of each quantization type, through `blockswarm up` on two CPU servers.
 
 Perplexity is over the start of Python's own reference manual, in pieces of 512 tokens. Memory is that of one block's
-tensors as the kernels hold them.
+tensors as the kernels hold them. The types take turns at each workload, and a speed is relative to bf16's.
 """
 
 import math
 from argparse import ArgumentParser
+from contextlib import ExitStack
 from pydoc_data.topics import topics
 from statistics import median
 
 import torch
 
+from benchmarks.features import connect, halves
 from benchmarks.model import DEFAULT, Model
 from benchmarks.ours import Blockswarm
 from benchmarks.processes import unwind_on_sigterm
-from benchmarks.swarm import cpu_spec, running_swarm
-from benchmarks.workloads import WORKLOADS
+from benchmarks.swarm import running_swarm
+from benchmarks.workloads import WORKLOADS, Workload
 from blockswarm import Swarm
 from blockswarm.checkpoint import Checkpoint
 from blockswarm_server.engine.architecture import Architecture
@@ -42,27 +44,31 @@ def perplexity(swarm: Swarm) -> float:
     return math.exp(-float(torch.cat(scores).sum()) / (PIECES * (PIECE - 1)))
 
 
+def speeds(systems: list[Blockswarm], workload: Workload, model: Model, rounds: int) -> list[float]:
+    """Relative to the first system's."""
+    for system in systems:
+        workload.warm_up(system, model.prompts)
+    turns = [[workload.measure(system, model.prompts)[workload.rate] for system in systems] for _ in range(rounds)]
+    rates = [median(own) for own in zip(*turns, strict=True)]
+    return [rate / rates[0] for rate in rates]
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT)
-    parser.add_argument("--types", nargs="+", default=TYPES, choices=TYPES)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     unwind_on_sigterm()
     model = Model.load(args.model)
-    workloads = [WORKLOADS[row] for row in ("one-stream", "16-streams")]
-    print("| Type | Perplexity | Block memory, of bf16's | One stream, tokens/s | 16 streams, tokens/s |")
-    print("|---|---|---|---|---|")
-    for kind in args.types:
-        spec = cpu_spec(model.name, 2, math.ceil(model.blocks / 2), dtype="bfloat16", quantization={"type": kind})
-        with running_swarm(spec) as running, Swarm(running.endpoint.url, running.endpoint.token) as swarm:
-            system = Blockswarm(model, running.endpoint, swarm)
-            cells = [kind, f"{perplexity(swarm):.2f}", f"{memory_share(model.name, kind):.3f}"]
-            for workload in workloads:
-                workload.warm_up(system, model.prompts)
-                rates = [workload.measure(system, model.prompts)[workload.rate] for _ in range(args.rounds)]
-                cells.append(f"{median(rates):.0f}")
-        print(f"| {' | '.join(cells)} |", flush=True)
+    with ExitStack() as stack:
+        running = [stack.enter_context(running_swarm(halves(model, quantization={"type": kind}))) for kind in TYPES]
+        swarms = [stack.enter_context(connect(one.endpoint)) for one in running]
+        systems = [Blockswarm(model, one.endpoint, swarm) for one, swarm in zip(running, swarms, strict=True)]
+        columns = [speeds(systems, WORKLOADS[row], model, args.rounds) for row in ("one-stream", "16-streams")]
+        print("| Type | Perplexity | Block memory, of bf16's | One stream | 16 streams |\n|---|---|---|---|---|")
+        for kind, swarm, one, many in zip(TYPES, swarms, *columns, strict=True):
+            memory = memory_share(model.name, kind)
+            print(f"| {kind} | {perplexity(swarm):.2f} | {memory:.3f} | {one:.2f}x | {many:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

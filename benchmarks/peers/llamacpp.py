@@ -22,8 +22,8 @@ _GREEDY = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "ignore_eos": Tr
 class LlamaCpp:
     """Its slots are fixed at the start, so it starts again when a warm-up asks for more or longer ones."""
 
-    def __init__(self, weights: Path, remotes: int) -> None:
-        self._weights, self._remotes = weights, remotes
+    def __init__(self, weights: Path, remotes: int, environment: dict[str, str]) -> None:
+        self._weights, self._remotes, self._child = weights, remotes, partial(child, **environment)
         self._processes = ExitStack()
         self._shape = (0, 0)
         self._endpoint = Endpoint("")
@@ -60,17 +60,18 @@ class LlamaCpp:
         command = [install.LLAMACPP / "llama-server", "-m", self._weights, "--host", "127.0.0.1", "--port", port]
         options = ["--offline", "-t", torch.get_num_threads(), "-np", slots, "-c", slots * context, "--cache-ram", 0]
         endpoint = Endpoint(f"http://127.0.0.1:{port}")
-        self._processes.enter_context(child([*command, *options, *split])).wait_until(lambda: endpoint.get("/health"))
+        server = self._processes.enter_context(self._child([*command, *options, *split]))
+        server.wait_until(lambda: endpoint.get("/health"))
         return endpoint
 
     def _launch_remote(self) -> str:
         port = free_port()
         command = [install.LLAMACPP / "ggml-rpc-server", "-H", "127.0.0.1", "-p", port, "-t", torch.get_num_threads()]
-        self._processes.enter_context(child(command)).wait_until(lambda: is_listening(port))
+        self._processes.enter_context(self._child(command)).wait_until(lambda: is_listening(port))
         return f"127.0.0.1:{port}"
 
 
 @contextmanager
-def start(model: Model, kind: str, remotes: int) -> Iterator[LlamaCpp]:
-    with closing(LlamaCpp(install.folder(model) / f"{kind}.gguf", remotes)) as system:
+def start(model: Model, kind: str, remotes: int, **environment: str) -> Iterator[LlamaCpp]:
+    with closing(LlamaCpp(install.folder(model) / f"{kind}.gguf", remotes, environment)) as system:
         yield system

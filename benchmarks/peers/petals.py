@@ -10,14 +10,13 @@ from typing import Any
 
 from benchmarks.load import Prompt
 from benchmarks.model import Model
-from benchmarks.peers import install
+from benchmarks.peers import SHORT_SPIN, install
 from benchmarks.processes import Child, child
 from benchmarks.workloads import Arrivals
 
 _LOOPBACK = ["--host_maddrs", "/ip4/127.0.0.1/tcp/0"]
 _SERVER = ["--no_auto_relay", "--skip_reachability_check", "--throughput", 1000, "--num_handlers", 1, "--device", "cpu"]
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONWARNINGS": "ignore"}
-_ENVIRONMENT |= {"GOMP_SPINCOUNT": "10000"}  # as our own servers have it
 
 
 class Petals:
@@ -43,7 +42,7 @@ def start(model: Model, threads: int) -> Iterator[Petals]:
 
         def launch(*arguments: object) -> Child:
             command = [install.PETALS_PYTHON, "-m", "benchmarks.peers.petals_process", *arguments]
-            return stack.enter_context(child(command, OMP_NUM_THREADS=str(threads), **_ENVIRONMENT))
+            return stack.enter_context(child(command, OMP_NUM_THREADS=str(threads), **_ENVIRONMENT, **SHORT_SPIN))
 
         scratch, weights = Path(stack.enter_context(TemporaryDirectory())), install.folder(model)
         dht = launch("dht", *_LOOPBACK, "--no_relay")

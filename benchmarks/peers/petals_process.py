@@ -4,6 +4,7 @@ Petals 2.2.0's own pin of hivemind no longer installs. The patches here fit it t
 none touches its compute or its requests.
 """
 
+import gc
 import sys
 from collections.abc import Sequence
 from functools import cached_property
@@ -79,6 +80,7 @@ def main() -> None:
     stay_on_loopback()
     role = sys.argv.pop(1)
     if role == "client":
+        gc.disable()  # a session that is collected on its event loop's thread waits there for ever
         weights, peer, address = sys.argv[1:]
         Client(weights, peer).serve(address)
     else:

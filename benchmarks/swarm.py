@@ -22,7 +22,11 @@ Status = dict[str, Any]
 @dataclass(frozen=True)
 class RunningSwarm:
     up: Child
+    manifest: Path
     endpoint: Endpoint
+
+    def edit(self, spec: Spec) -> None:
+        write_manifest(self.manifest, spec)
 
     def servers(self) -> list[Status]:
         return self.wait_until(lambda status: True)["servers"]
@@ -71,7 +75,7 @@ def started_swarm(spec: Spec, **environment: str) -> Iterator[RunningSwarm]:
         write_manifest(manifest, spec)
         command = [sys.executable, "-m", "blockswarm", "up", "-f", manifest, "--port", port]
         with child(command, BLOCKSWARM_TOKEN=token, **environment) as up:
-            yield RunningSwarm(up, Endpoint(f"http://127.0.0.1:{port}", token, NAME))
+            yield RunningSwarm(up, manifest, Endpoint(f"http://127.0.0.1:{port}", token, NAME))
 
 
 @contextmanager

@@ -11,10 +11,12 @@ import random
 from base64 import b64decode
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
 import aiohttp
+import yaml
 from kubernetes.aio import config
 
 from blockswarm.address import Access
@@ -86,13 +88,15 @@ class ClusterAddress:
 
     async def _configure(self) -> _Api:
         try:
-            async with await config.new_client_from_config(os.environ.get("KUBECONFIG") or None) as client:
+            files = os.environ.get("KUBECONFIG") or "~/.kube/config"
+            async with await config.new_client_from_config(files, _current_context(files)) as client:
                 _, url, headers, *_ = await client.param_serialize(
                     "GET", f"/api/v1/namespaces/{self._namespace}", auth_settings=["BearerToken"]
                 )
         except Exception as error:  # a kubeconfig may be wrong in any way, and may run a plugin
             raise SwarmError(f"{self.name} needs a working kubeconfig: {error}") from error
         settings = client.configuration
+        headers = {name: value.strip() for name, value in headers.items()}  # a token's file may end in a line break
         trust = {"ssl": client.rest_client.ssl_context, "server_hostname": settings.tls_server_name or None}
         return _Api(url, {"headers": headers, "proxy": settings.proxy, **trust})
 
@@ -101,12 +105,15 @@ class ClusterAddress:
         timeout = aiohttp.ClientTimeout(total=API_SECONDS)
         where = f"{what} in the namespace {self._namespace}"
         try:
-            async with aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session:
+            async with aiohttp.ClientSession(timeout=timeout, raise_for_status=True, trust_env=True) as session:
                 yield session
         except aiohttp.ClientResponseError as error:
             if error.status == 404:
                 raise SwarmError(f"{self.name}: there is no {where}", "not_found") from None
-            if error.status in (401, 403):
+            if error.status == 401:
+                message = f"{self.name}: Kubernetes refused your kubeconfig's credentials; log in with kubectl first"
+                raise SwarmError(message, "unauthorized") from None
+            if error.status == 403:
                 raise SwarmError(f"{self.name}: your kubeconfig may not use {where}", "unauthorized") from None
             raise SwarmError(f"{self.name}: Kubernetes answered {error.status} for {where}", "lost") from None
         except (aiohttp.ClientError, OSError) as error:
@@ -155,6 +162,13 @@ class ClusterAddress:
                         sending.cancel()
         finally:
             writer.close()
+
+
+def _current_context(files: str) -> str | None:
+    """The first that the files name, as kubectl has it. The Kubernetes client would take the last."""
+    paths = (Path(name).expanduser() for name in files.split(os.pathsep))
+    contexts = (yaml.safe_load(path.read_bytes()).get("current-context") for path in paths if path.is_file())
+    return next(filter(None, contexts), None)
 
 
 async def _send(reader: asyncio.StreamReader, socket: aiohttp.ClientWebSocketResponse) -> None:

@@ -65,7 +65,7 @@ def fetch(source: str, revision: str, files: Collection[str]) -> Path:
     except (RepositoryNotFoundError, HFValidationError):
         raise CheckpointError("ModelNotFound", f"the hub has no {source}, or it is private and needs a token") from None
     except Exception as error:  # of the disk, of HTTP or of Xet
-        cause = error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
+        cause = _cause(error)
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             message = f"the hub answers {cause.response.status_code} for {source}: check its name and your token"
             raise CheckpointError("ModelNotFound", message) from None
@@ -74,6 +74,11 @@ def fetch(source: str, revision: str, files: Collection[str]) -> Path:
         message = f"the cache held damaged files of {source}: {', '.join(damaged)}; the next try fetches them again"
         raise CheckpointError("LoadFailed", message)
     return folder
+
+
+def _cause(error: Exception) -> BaseException:
+    """The hub's client wraps most refusals in advice to check the connection."""
+    return error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
 
 
 def stock_name(key: str, prefix: str) -> str:
@@ -208,7 +213,7 @@ class Checkpoint:
             message = f"{self.name} is gated: accept its terms and give a hub token"
             raise CheckpointError("ModelGated", message) from None
         except Exception as error:  # of the disk, of HTTP or of Xet
-            raise CheckpointError("LoadFailed", f"cannot fetch {shard} of {self.name}: {error}") from error
+            raise CheckpointError("LoadFailed", f"cannot fetch {shard} of {self.name}: {_cause(error)}") from error
         finally:
             self.download = None
 

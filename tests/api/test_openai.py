@@ -3,16 +3,19 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import openai
 import pytest
 from aiohttp import web
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp.test_utils import RawTestServer, TestClient, TestServer
 from pytest import approx
 
+from blockswarm.errors import SwarmError
 from blockswarm_server.gateway.api import bodies
+from blockswarm_server.gateway.api.choices import ChatChoices, Delta
 from blockswarm_server.gateway.errors import answer_errors
 from tests.api.gateway import post
 from tests.api.oracle import Oracle
@@ -245,6 +248,25 @@ async def test_a_body_that_stops_arriving_is_given_up(monkeypatch):
         answer = await http.post("/", data=b"{", headers={"Content-Length": "2"})
         assert answer.status == 408
         assert "not complete" in (await answer.json())["error"]["message"]
+
+
+def test_a_chats_choices_open_in_order_whichever_starts_first():
+    choices = ChatChoices(None, logprobs=False)
+    opened = [[chunk["index"] for chunk in choices.chunks(Delta(index, "", opens=True))] for index in (1, 0, 3, 2)]
+    assert opened == [[0, 1], [], [2, 3], []]
+
+
+async def test_openais_client_does_not_repeat_a_request_that_timed_out():
+    asked = []
+
+    async def time_out(request):
+        asked.append(request)
+        raise SwarmError("too slow", "timeout")
+
+    async with RawTestServer(partial(answer_errors, handler=time_out)) as server:
+        with pytest.raises(openai.APIStatusError, match="too slow"):
+            await openai.AsyncOpenAI(base_url=str(server.make_url("")), api_key="token").models.list()
+    assert len(asked) == 1
 
 
 def test_too_many_choices_are_refused(client):

@@ -21,7 +21,12 @@ _KINDS: dict[Code, tuple[int, str]] = {
     "lost": (503, "server_error"),
     "timeout": (504, "server_error"),
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+    504: {"X-Should-Retry": "false"},  # or OpenAI's client would generate the answer twice more
+}
 
 
 def error_body(error: SwarmError) -> dict[str, object]:

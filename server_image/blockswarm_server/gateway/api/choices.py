@@ -33,6 +33,7 @@ class Choices(ABC):
     def __init__(self, vocabulary: Vocabulary, logprobs: bool) -> None:
         self._vocabulary = vocabulary
         self._logprobs = logprobs
+        self._opened = 0
 
     def delta(self, update: Update) -> Delta | None:
         if isinstance(update, Token):
@@ -53,7 +54,14 @@ class Choices(ABC):
             "finish_reason": deltas[-1].reason,
         }
 
-    def chunk(self, delta: Delta) -> Json:
+    def chunks(self, delta: Delta) -> list[Json]:
+        """OpenAI's client lists a chat's choices as they open, so an opening brings those before it."""
+        if not delta.opens:
+            return [self._chunk(delta)]
+        first, self._opened = self._opened, max(self._opened, delta.choice + 1)
+        return [self._chunk(delta._replace(choice=choice)) for choice in range(first, self._opened)]
+
+    def _chunk(self, delta: Delta) -> Json:
         text = self._chunk_text(delta)
         return {"index": delta.choice, **text, "logprobs": delta.logprobs, "finish_reason": delta.reason}
 

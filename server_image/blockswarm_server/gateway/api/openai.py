@@ -124,8 +124,9 @@ class Answer:
         head = {**self._head, "usage": None} if with_usage else self._head
         async with aclosing(batches(generation.run)) as updates:
             async for batch in updates:
-                if deltas := [delta for update in batch if (delta := self._delta(update))]:
-                    yield b"".join([_event({**head, "choices": [self._choices.chunk(delta)]}) for delta in deltas])
+                deltas = [delta for update in batch if (delta := self._delta(update))]
+                if chunks := [chunk for delta in deltas for chunk in self._choices.chunks(delta)]:
+                    yield b"".join([_event({**head, "choices": [chunk]}) for chunk in chunks])
         usage = _event({**head, "choices": [], "usage": self._usage()}) if with_usage else b""
         yield usage + b"data: [DONE]\n\n"
 

@@ -26,7 +26,7 @@ from benchmarks.load import Endpoint
 from benchmarks.model import DEFAULT, Model
 from benchmarks.processes import unwind_on_sigterm
 from benchmarks.swarm import Spec, cpu_spec, running_swarm
-from benchmarks.workloads import NEW_TOKENS, SHORT_PROMPT, Arrivals, concurrently
+from benchmarks.workloads import NEW_TOKENS, SHORT_PROMPT, Arrivals
 from blockswarm import AutoDistributedModelForCausalLM, Swarm
 
 PREFIX, LONG_PROMPT, MANY_STREAMS = 1024, 2048, 64
@@ -63,6 +63,16 @@ def timed(work: Callable[[], object]) -> float:
 
 def decoding(arrivals: Arrivals) -> float:
     return arrivals[NEW_TOKENS - 1] - arrivals[0]
+
+
+def streams(prompts: list[list[int]], *endpoints: Endpoint) -> float:
+    """The seconds that all prompts take at once, dealt out among the endpoints."""
+
+    def one(index: int) -> None:
+        endpoints[index % len(endpoints)].complete(prompts[index], NEW_TOKENS)
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return timed(lambda: list(pool.map(one, range(len(prompts)))))
 
 
 def prefix(model: Model) -> Iterator[Row]:
@@ -130,15 +140,12 @@ def replicas(model: Model) -> Iterator[Row]:
 
 
 def pipeline(model: Model) -> Iterator[Row]:
-    def streams(endpoint: Endpoint) -> float:
-        return timed(lambda: concurrently(lambda prompt: endpoint.complete(prompt, NEW_TOKENS).times, prompts))
-
     prompts, whole = model.prompts(MANY_STREAMS, SHORT_PROMPT), cpu_spec(model.name, 1, model.blocks, dtype="bfloat16")
     with (
         running_swarm(halves(model), OMP_NUM_THREADS="1") as two,
         running_swarm(whole, OMP_NUM_THREADS="1") as one,
     ):
-        sides = (partial(streams, swarm.endpoint) for swarm in (two, one))
+        sides = (partial(streams, prompts, swarm.endpoint) for swarm in (two, one))
         yield Row(f"{MANY_STREAMS} streams: a route of two one-core servers, one", *sides, MANY_STREAMS * NEW_TOKENS)
 
 
@@ -177,13 +184,6 @@ def speculation(model: Model) -> Iterator[Row]:
 def adapters(model: Model) -> Iterator[Row]:
     prompts = model.prompts(STREAMS, SHORT_PROMPT)
 
-    def streams(*endpoints: Endpoint) -> float:
-        def one(index: int) -> None:
-            endpoints[index % len(endpoints)].complete(prompts[index], NEW_TOKENS)
-
-        with ThreadPoolExecutor(STREAMS) as pool:
-            return timed(lambda: list(pool.map(one, range(STREAMS))))
-
     with (
         random_adapters(model) as sources,
         running_swarm(halves(model, adapters=sources)) as loaded,
@@ -191,12 +191,18 @@ def adapters(model: Model) -> Iterator[Row]:
     ):
         loaded.wait_until(lambda status: all(len(server["adapters"]) == ADAPTERS for server in status["servers"]))
         mixed = [replace(loaded.endpoint, model=source["name"]) for source in sources]
-        without, tokens = partial(streams, bare.endpoint), STREAMS * NEW_TOKENS
+        without, tokens = partial(streams, prompts, bare.endpoint), STREAMS * NEW_TOKENS
         yield Row(
-            f"{STREAMS} streams: {ADAPTERS} rank-{RANK} adapters, none", partial(streams, *mixed), without, tokens
+            f"{STREAMS} streams: {ADAPTERS} rank-{RANK} adapters, none",
+            partial(streams, prompts, *mixed),
+            without,
+            tokens,
         )
         yield Row(
-            f"{STREAMS} streams: adapters loaded but unused, none", partial(streams, loaded.endpoint), without, tokens
+            f"{STREAMS} streams: adapters loaded but unused, none",
+            partial(streams, prompts, loaded.endpoint),
+            without,
+            tokens,
         )
 
 

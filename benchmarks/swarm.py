@@ -45,12 +45,13 @@ class RunningSwarm:
         )
 
     def wait_until_idle(self, timeout: float = 60) -> Status:
-        """Waits until no server has a session, and every page of cache is free."""
+        return self.wait_until(cache_is_free, timeout)
 
-        def is_idle(load: Status) -> bool:
-            return load["sessions"] == 0 and load["free_tokens"] == load["cache_tokens"]
 
-        return self.wait_until(lambda status: all(is_idle(s["load"]) for s in status["servers"]), timeout)
+def cache_is_free(status: Status) -> bool:
+    """Whether no server has a session, and every page of cache is free."""
+    loads = [server["load"] for server in status["servers"]]
+    return all(load["sessions"] == 0 and load["free_tokens"] == load["cache_tokens"] for load in loads)
 
 
 def cpu_spec(model: str, replicas: int, max_blocks: int, **fields: object) -> Spec:

@@ -9,10 +9,11 @@ from signal import SIGKILL
 
 import pytest
 
+from benchmarks.swarm import cache_is_free
 from blockswarm import AsyncSwarm, Swarm, SwarmError
 from tests.api.gateway import post
 from tests.api.oracle import assert_scores
-from tests.support.swarm import LocalSwarm, cache_is_free
+from tests.support.swarm import LocalSwarm
 
 CACHE = 640
 LONG = {"max_new_tokens": 500, "ignore_eos": True, "temperature": 1.0, "seed": 2}

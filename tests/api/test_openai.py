@@ -13,13 +13,13 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer, TestClient, TestServer
 from pytest import approx
 
+from benchmarks.swarm import cache_is_free
 from blockswarm.errors import SwarmError
 from blockswarm_server.gateway.api import bodies
 from blockswarm_server.gateway.api.choices import ChatChoices, Delta
 from blockswarm_server.gateway.errors import answer_errors
 from tests.api.gateway import post
 from tests.api.oracle import Oracle
-from tests.support.swarm import cache_is_free
 
 PROMPT = "The quick brown fox"
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Привет, 世界 🌍"}]

@@ -17,10 +17,11 @@ from aiohttp import test_utils, web
 from peft import LoraConfig
 from pytest import approx
 
+from benchmarks.swarm import cache_is_free
 from blockswarm import AsyncSwarm, Swarm, SwarmError, endpoint, ledgers
 from tests.api.gateway import post
 from tests.api.oracle import Oracle, assert_scores
-from tests.support.swarm import cache_is_free, fetch, free_port
+from tests.support.swarm import fetch, free_port
 
 CONTEXTS = ["The quick brown fox", "a", "A longer context, of more than two pages, with 世界 in it"]
 MINUTES = {"contexts": ["x"] * 200, "max_new_tokens": 2000, "ignore_eos": True}

@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 from msgspec.structs import replace
 
+from benchmarks.swarm import cache_is_free
 from blockswarm import wire
 from blockswarm.address import Access, FixedAddress
 from blockswarm.arrays import Array
@@ -25,7 +26,7 @@ from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
 from blockswarm_server.mesh.messages import GATEWAY_PATH, PROTOCOL, SERVER_PATIENCE_SECONDS, Begin, Status
 from tests.mesh.clients import PROMPT, Writer, until
-from tests.support.swarm import PATIENCE, LocalSwarm, cache_is_free, free_port, replace_file
+from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
 IDLE = (0, 0)
 

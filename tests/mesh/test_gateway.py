@@ -11,6 +11,7 @@ import torch
 from msgspec import msgpack
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.swarm import cache_is_free
 from blockswarm import AsyncSwarm, wire
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
@@ -22,7 +23,7 @@ from blockswarm_server.mesh.keyring import Keyring
 from blockswarm_server.mesh.messages import GATEWAY_PATH, SEED_PATH
 from tests.mesh.clients import PROMPT, Writer, until
 from tests.support.adapters import peft_adapter
-from tests.support.swarm import PATIENCE, LocalSwarm, cache_is_free, free_port, replace_file
+from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
 CACHE_TOKENS = 128
 

@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from benchmarks.swarm import cache_is_free
 from blockswarm import Swarm
 from blockswarm_server.gateway.admission import QUEUE_REQUESTS
 from tests.mesh.clients import until
-from tests.support.swarm import PATIENCE, LocalSwarm, cache_is_free, fetch
+from tests.support.swarm import PATIENCE, LocalSwarm, fetch
 from tests.support.waiting import wait_until
 
 PROMPT_TOKENS, NEW_TOKENS = 14, 34  # so that streams outgrow their first pages, and some lose their cache

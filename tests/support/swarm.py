@@ -54,11 +54,6 @@ def replace_file(path, content):
     staged.replace(path)
 
 
-def cache_is_free(status):
-    loads = [server["load"] for server in status["servers"]]
-    return all(not load["sessions"] and load["free_tokens"] == load["cache_tokens"] for load in loads)
-
-
 class Process:
     def __init__(self, folder, name, command, settings):
         self.name = name

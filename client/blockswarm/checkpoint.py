@@ -35,10 +35,12 @@ FAMILIES = (
     *("gemma2", "gemma3", "gemma3_text", "phi3", "gpt2", "falcon", "bloom"),
 )
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# The model's settings, and the files that transformers' tokenizers read. A server hands them to gateways.
 DESCRIPTIONS = (
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt"),
+    *("vocab.json", "merges.txt", "vocab.txt", "tekken.json", "tiktoken.model", "tokenizer.*.json"),
+    *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "bpe.codes", "emoji.json"),
 )
 
 Reason = Literal["ModelNotFound", "ModelGated", "ModelUnsupported", "LoadFailed"]
@@ -108,7 +110,8 @@ class Checkpoint:
 
     def descriptions(self) -> dict[str, Path]:
         """The files that describe the model and its tokenizer."""
-        return {name: self.folder / name for name in DESCRIPTIONS if (self.folder / name).is_file()}
+        paths = (path for pattern in DESCRIPTIONS for path in sorted(self.folder.glob(pattern)))
+        return {path.name: path for path in paths if path.is_file()}
 
     def skeleton(self, dtype: torch.dtype, auto_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
         """The stock model with its weights on the meta device, and its computed buffers, such as rope's, real."""

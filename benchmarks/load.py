@@ -50,12 +50,18 @@ class Endpoint:
         except (OSError, HTTPException):
             return None
 
+    def send(self, method: str, path: str, body: bytes | None = None) -> None:
+        """Reads the answer to its end, and keeps none of it. An error, or an event that holds one, is raised."""
+        with closing(self._connect()) as connection:
+            response, end = self._answer(connection, method, path, body), b""
+            while piece := response.read1(1 << 20):
+                end = (end + piece)[-1000:]
+        if b'{"event":"error"' in end:
+            raise RequestFailed(end.splitlines()[-1].decode())
+
     def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         with closing(self._connect()) as connection:
-            response = self._request(connection, "POST", path, json.dumps(body).encode())
-            if response.status != 200:
-                raise RequestFailed(f"{response.status}: {response.read().decode()}")
-            for line in response:
+            for line in self._answer(connection, "POST", path, json.dumps(body).encode()):
                 if line.startswith(b"data: {"):
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
@@ -83,6 +89,12 @@ class Endpoint:
 
     def _connect(self) -> HTTPConnection:
         return HTTPConnection(urlsplit(self.url).netloc, timeout=TIMEOUT)
+
+    def _answer(self, connection: HTTPConnection, method: str, path: str, body: bytes | None) -> HTTPResponse:
+        response = self._request(connection, method, path, body)
+        if response.status != 200:
+            raise RequestFailed(f"{response.status}: {response.read().decode()}")
+        return response
 
     def _request(self, connection: HTTPConnection, method: str, path: str, body: bytes | None = None) -> HTTPResponse:
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}

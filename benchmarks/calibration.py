@@ -24,7 +24,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Compre
 from benchmarks.peers.install import ROOT
 from benchmarks.processes import CHECKOUT
 from benchmarks.swarm import write_manifest
-from blockswarm.checkpoint import DESCRIPTIONS, fetch
+from blockswarm.checkpoint import DESCRIPTIONS
+from blockswarm.downloads import fetch
 from blockswarm_operator.control import CalibrationSettings
 from blockswarm_server.calibration.samples import draw_samples
 

@@ -6,35 +6,27 @@ shard is fetched only when one of its tensors is asked for. Remote code and pick
 
 import hashlib
 import json
-import re
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HfHubHTTPError,
-    HFValidationError,
-    RemoteEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from blockswarm.downloads import download, drop_damaged, is_intact
-from blockswarm.errors import SwarmError
+from blockswarm.downloads import fetch
+from blockswarm.errors import CheckpointError
+from blockswarm.inventory import MissingTensor, check_shape, name_of, quantization_method, take_inventory
+from blockswarm.lora import CONFIG as ADAPTER_CONFIG
+from blockswarm.shards import INDEX, Shards, Stored
 
 FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe"),
     *("gemma2", "gemma3", "gemma3_text", "phi3", "gpt2", "falcon", "bloom"),
 )
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # The model's settings, and the files that transformers' tokenizers read. A server hands them to gateways.
 DESCRIPTIONS = (
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
@@ -43,69 +35,31 @@ DESCRIPTIONS = (
     *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model", "bpe.codes", "emoji.json"),
 )
 
-Reason = Literal["ModelNotFound", "ModelGated", "ModelUnsupported", "LoadFailed"]
-
-
-class CheckpointError(SwarmError):
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message, "not_found" if reason == "ModelNotFound" else "invalid")
-        self.reason: Reason = reason
-
-
-def fetch(source: str, revision: str, files: Collection[str]) -> Path:
-    """The folder that holds those of `files` that `source`, a folder or a hub repository, has."""
-    if Path(source).is_dir():
-        return Path(source)
-    if Path(source).is_absolute():
-        raise CheckpointError("ModelNotFound", f"there is no folder {source}")
-    try:
-        folder = Path(snapshot_download(source, revision=revision, allow_patterns=list(files)))
-    except GatedRepoError:
-        raise CheckpointError("ModelGated", f"{source} is gated: accept its terms and give a hub token") from None
-    except RevisionNotFoundError:
-        raise CheckpointError("ModelNotFound", f"{source} has no revision {revision!r}") from None
-    except (RepositoryNotFoundError, HFValidationError):
-        raise CheckpointError("ModelNotFound", f"the hub has no {source}, or it is private and needs a token") from None
-    except Exception as error:  # of the disk, of HTTP or of Xet
-        cause = _cause(error)
-        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
-            message = f"the hub answers {cause.response.status_code} for {source}: check its name and your token"
-            raise CheckpointError("ModelNotFound", message) from None
-        raise CheckpointError("LoadFailed", f"cannot fetch {source}: {cause}") from error
-    if damaged := drop_damaged(source, folder, files):
-        message = f"the cache held damaged files of {source}: {', '.join(damaged)}; the next try fetches them again"
-        raise CheckpointError("LoadFailed", message)
-    return folder
-
-
-def _cause(error: Exception) -> BaseException:
-    """The hub's client wraps most refusals in advice to check the connection."""
-    return error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
-
-
-def stock_name(key: str, prefix: str) -> str:
-    """A stored tensor's name in the stock causal model, whose base model is called `prefix`."""
-    key = re.sub(r"^(model\.)?language_model\.(model\.)?", "", key).replace(".block_sparse_moe.", ".mlp.")
-    return key if key.startswith((f"{prefix}.", "lm_head.", "score.")) else f"{prefix}.{key}"
-
-
-def name_of(model: nn.Module, part: nn.Module) -> str:
-    return next(name for name, module in model.named_modules() if module is part)
-
-
-def blocks_name(model: nn.Module) -> str:
-    """The name of a stock model's list of blocks."""
-    return next(name for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+# Files in which other tools say that the weights are not what config.json describes. transformers reads none of them,
+# and so casts the codes as if they were weights.
+MODELOPT_FILE = "hf_quant_config.json"
+QUANTIZATION_FILES = {
+    MODELOPT_FILE: "ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+    "quantization_config.json": "another tool",
+    "quantization_map.json": "Quanto",
+}
+SIDE_FILES = (*QUANTIZATION_FILES, ADAPTER_CONFIG)
 
 
 class Checkpoint:
     def __init__(self, name: str, revision: str = "main") -> None:
         self.name = name
-        self.download: tuple[str, int, int] | None = None  # the shard on its way, its bytes so far, and its size
-        self._intact: set[str] = set()  # shards
-        self.folder = fetch(name, revision, [*DESCRIPTIONS, INDEX])
+        self.folder = fetch(name, revision, [*DESCRIPTIONS, *SIDE_FILES, INDEX])
         self.is_local = Path(name).is_dir()
-        self.config = self._read_config()
+        if (self.folder / ADAPTER_CONFIG).exists():  # transformers would apply it
+            advice = "serve a model without one, and list the adapter in spec.adapters"
+            raise CheckpointError("ModelUnsupported", f"{name} holds an adapter ({ADAPTER_CONFIG}); {advice}")
+        self.whole_config = self._read_config()  # of a multimodal model, with its vision tower's
+        self.shards = Shards(name, self.folder, vars(self.whole_config).pop("transformers_weights", None))
+        self.config = _text_config(self.whole_config)
+        self._check_quantization_files()
         self.commit = self._folder_digest() if self.is_local else self.folder.name
 
     def descriptions(self) -> dict[str, Path]:
@@ -117,7 +71,7 @@ class Checkpoint:
         """The stock model with its weights on the meta device, and its computed buffers, such as rope's, real."""
         config = deepcopy(self.config)
         vars(config).pop("quantization_config", None)
-        with torch.device("meta"):
+        with self._reading("config.json"), torch.device("meta"):
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
         for module in model.modules():
             computed = [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]
@@ -127,19 +81,38 @@ class Checkpoint:
                 model._init_weights(module)
         return model.eval().requires_grad_(False)
 
+    @property
+    def base_model_prefix(self) -> str:
+        return self._outline.base_model_prefix
+
+    def check(self) -> None:
+        """Refuses what the tensors' names, dtypes and shapes show to be wrong, as far as no download is needed."""
+        if self.shards.can_be_listed:
+            self.has("lm_head")
+
     def has(self, module: str) -> bool:
-        return any(name.startswith(f"{module}.") for name in self._locations)
+        return bool(self._under(module))
 
     def tensors(self, module: str) -> dict[str, Tensor]:
         """The stored tensors under a module of the stock causal model, by their names inside it."""
-        if module == "lm_head" and self.config.tie_word_embeddings and not self.has(module):
-            module = name_of(self._outline, self._outline.get_input_embeddings())
+        if module in self._tied_modules and not self.has(module):
+            module = next(other for other in self._tied_modules if other != module)
+        while unread := {stored.shard for stored in self._under(module).values() if stored.dtype is None}:
+            for shard in sorted(unread):
+                self.shards.read_header(shard)
+                vars(self).pop("_inventory", None)  # to be taken again, with what the header says
         found = {}
-        for name, (shard, key) in self._locations.items():
-            if name.startswith(f"{module}."):
-                with self._open(shard) as file:
-                    found[name.removeprefix(f"{module}.")] = file.get_tensor(key)
+        for name, stored in self._under(module).items():
+            with self.shards.open(stored.shard) as file:
+                found[name] = file.get_tensor(stored.key)
         return found
+
+    @cached_property
+    def is_tied(self) -> bool:
+        """Whether the head is the embeddings. As in transformers, stored tensors that differ overrule the config."""
+        if self._tied_modules and all(map(self.has, self._tied_modules)):
+            return torch.equal(*(self.tensors(module)["weight"] for module in self._tied_modules))
+        return bool(self._tied_modules)
 
     def fill(self, module: nn.Module, name: str, device: torch.device, stored: dict[str, Tensor] | None = None) -> None:
         """Gives a skeleton's module, `name` in the stock causal model, every weight that it still lacks."""
@@ -148,36 +121,50 @@ class Checkpoint:
         for key, blank in module.state_dict().items():
             if blank.is_meta:
                 self.expect(f"{name}.{key}", stored.get(key), blank.shape)
-                if stored[key].itemsize == 1:  # codes, which mean nothing without their scales
-                    message = f"in {self.name}, {name}.{key} is quantized; only the blocks' linears may be"
-                    raise CheckpointError("ModelUnsupported", message)
                 values[key] = stored[key].to(device, blank.dtype, copy=True)
         module.load_state_dict(values, strict=False, assign=True)
         module.to(device)
 
     def expect(self, name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
-        if tensor is None:
-            raise CheckpointError("ModelUnsupported", f"{self.name} has no tensor {name}")
-        if tensor.shape != shape:
-            found = f"{name} has shape {list(tensor.shape)}"
-            raise CheckpointError("ModelUnsupported", f"in {self.name}, {found}, but the config says {list(shape)}")
+        check_shape(self.name, name, None if tensor is None else tensor.shape, shape)
+
+    @contextmanager
+    def _reading(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, MemoryError):
+            raise
+        except Exception as error:  # transformers raises all kinds for a value that it cannot use
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise CheckpointError("ModelUnsupported", f"cannot use the {file} of {self.name}: {cause:.400}") from error
 
     def _read_config(self) -> Any:
-        try:
-            family = json.loads((self.folder / "config.json").read_bytes()).get("model_type")
-        except FileNotFoundError:
-            raise CheckpointError("ModelNotFound", f"{self.name} has no config.json") from None
-        except ValueError as error:
-            raise CheckpointError("ModelUnsupported", f"the config.json of {self.name} is not JSON: {error}") from None
-        if family not in FAMILIES:
-            message = f"{self.name} is of the family {family!r}; the supported ones are {', '.join(FAMILIES)}"
-            raise CheckpointError("ModelUnsupported", message)
-        whole = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        config = whole.get_text_config()
-        config.dtype = config.dtype or whole.dtype
-        if hasattr(whole, "quantization_config"):
-            config.quantization_config = whole.quantization_config
-        return config
+        if not (self.folder / "config.json").exists():
+            raise CheckpointError("ModelNotFound", f"{self.name} has no config.json")
+        text = (self.folder / "config.json").read_bytes()
+        with self._reading("config.json"):
+            content = json.loads(text)
+            if (family := content.get("model_type")) not in FAMILIES:
+                message = f"{self.name} is of the family {family!r}; the supported ones are {', '.join(FAMILIES)}"
+                raise CheckpointError("ModelUnsupported", message)
+            if not isinstance(content.get("quantization_config") or {}, dict):
+                raise TypeError("quantization_config is not a JSON object")
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+
+    def _check_quantization_files(self) -> None:
+        """A `quantization_config` in config.json overrules them, as the same tools now write both."""
+        for file, tool in () if quantization_method(self.config) else QUANTIZATION_FILES.items():
+            if not (self.folder / file).exists():
+                continue
+            if file == MODELOPT_FILE:
+                with self._reading(file):
+                    content = json.loads((self.folder / file).read_bytes())
+                    algorithm = content.get("quantization", content)["quant_algo"]
+                if not algorithm:  # only the KV cache has scales
+                    continue
+                tool = f"{tool} to {algorithm}"
+            message = f"{self.name} was quantized by {tool}, as its {file} says, and that format is not supported"
+            raise CheckpointError("ModelUnsupported", f"{message}; serve the model that it was made from")
 
     def _folder_digest(self) -> str:
         """Stands in for a commit. It reads a little of each shard, so copies agree and retrained weights do not."""
@@ -195,45 +182,30 @@ class Checkpoint:
         return self.skeleton(torch.float32)
 
     @cached_property
-    def _locations(self) -> dict[str, tuple[str, str]]:
-        """Each tensor's shard and its key there, by its stock name."""
-        if (self.folder / INDEX).exists():
-            shards = json.loads((self.folder / INDEX).read_bytes())["weight_map"]
-        else:
-            with self._open(WEIGHTS) as file:
-                shards = dict.fromkeys(file.keys(), WEIGHTS)
-        return {stock_name(key, self._outline.base_model_prefix): (shard, key) for key, shard in shards.items()}
+    def _tied_modules(self) -> tuple[str, ...]:
+        embeddings = name_of(self._outline, self._outline.get_input_embeddings())
+        return (embeddings, "lm_head") if self.config.tie_word_embeddings else ()
 
-    def _download(self, shard: str) -> None:
-        def note(done: int, size: int) -> None:
-            self.download = shard, done, size
-
+    @cached_property
+    def _inventory(self) -> dict[str, Stored]:
+        """The tensors that may be read, by their stock names. Taking it refuses all that is not accounted for."""
+        arguments = self.name, self._outline, quantization_method(self.config)
         try:
-            download(self.name, self.folder, shard, note)
-        except RemoteEntryNotFoundError:
-            pass  # opening it says so
-        except GatedRepoError:
-            message = f"{self.name} is gated: accept its terms and give a hub token"
-            raise CheckpointError("ModelGated", message) from None
-        except Exception as error:  # of the disk, of HTTP or of Xet
-            raise CheckpointError("LoadFailed", f"cannot fetch {shard} of {self.name}: {_cause(error)}") from error
-        finally:
-            self.download = None
+            return take_inventory(*arguments, self.shards.listing())
+        except MissingTensor:  # the index may be wrong
+            self.shards.fetch_headers()
+        return take_inventory(*arguments, self.shards.listing())
 
-    def _open(self, shard: str) -> Any:
-        path = self.folder / shard
-        if not path.exists() and not self.is_local:
-            self._download(shard)
-        try:
-            if not self.is_local and shard not in self._intact and not is_intact(path):
-                raise SafetensorError("its SHA-256 is not the hub's")
-            self._intact.add(shard)
-            return safe_open(path, "pt")
-        except FileNotFoundError:
-            message = f"{self.name} has no {shard}; only safetensors weights are read, never pickled ones"
-            raise CheckpointError("ModelUnsupported", message) from None
-        except SafetensorError as error:
-            if not self.is_local:  # a damaged download: the next try fetches it again
-                path.resolve().unlink(missing_ok=True)
-                self._intact.discard(shard)
-            raise CheckpointError("LoadFailed", f"{shard} of {self.name} is damaged: {error}") from None
+    def _under(self, module: str) -> dict[str, Stored]:
+        start = f"{module}."
+        return {name.removeprefix(start): stored for name, stored in self._inventory.items() if name.startswith(start)}
+
+
+def _text_config(whole: Any) -> Any:
+    """The text model's config, with the settings that a multimodal model keeps at its top level."""
+    config = whole.get_text_config()
+    config.dtype = config.dtype or whole.dtype
+    for setting in ("quantization_config", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"):
+        if getattr(whole, setting, None) is not None:
+            setattr(config, setting, getattr(whole, setting))
+    return config

@@ -1,4 +1,7 @@
-"""What the hub's client leaves undone: it tells nobody its progress, trusts its cache, and keeps what a kill left."""
+"""Fetching from the hub, with what its client leaves undone.
+
+The client tells nobody its progress, trusts its cache, and keeps what a kill left behind.
+"""
 
 import hashlib
 import os
@@ -9,12 +12,52 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import get_cached_repo_tree, hf_hub_download
-from huggingface_hub.errors import CachedRepoTreeNotFoundError
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download
+from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from huggingface_hub.utils import tqdm
+
+from blockswarm.errors import CheckpointError
 
 ABANDONED_SECONDS = 600.0  # without a write; the cache is shared, so a newer part may be another process's
 TRUSTED_SECONDS = 7 * 86400.0  # after a file's hash was checked, unless it is written to
+
+
+def fetch(source: str, revision: str, files: Collection[str]) -> Path:
+    """The folder that holds those of `files` that `source`, a folder or a hub repository, has."""
+    if Path(source).is_dir():
+        return Path(source)
+    if Path(source).is_absolute():
+        raise CheckpointError("ModelNotFound", f"there is no folder {source}")
+    try:
+        folder = Path(snapshot_download(source, revision=revision, allow_patterns=list(files)))
+    except GatedRepoError:
+        raise CheckpointError("ModelGated", f"{source} is gated: accept its terms and give a hub token") from None
+    except RevisionNotFoundError:
+        raise CheckpointError("ModelNotFound", f"{source} has no revision {revision!r}") from None
+    except (RepositoryNotFoundError, HFValidationError):
+        raise CheckpointError("ModelNotFound", f"the hub has no {source}, or it is private and needs a token") from None
+    except Exception as error:  # of the disk, of HTTP or of Xet
+        cause = cause_of(error)
+        if isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            message = f"the hub answers {cause.response.status_code} for {source}: check its name and your token"
+            raise CheckpointError("ModelNotFound", message) from None
+        raise CheckpointError("LoadFailed", f"cannot fetch {source}: {cause}") from error
+    if damaged := drop_damaged(source, folder, files):
+        message = f"the cache held damaged files of {source}: {', '.join(damaged)}; the next try fetches them again"
+        raise CheckpointError("LoadFailed", message)
+    return folder
+
+
+def cause_of(error: Exception) -> BaseException:
+    """The hub's client wraps most refusals in advice to check the connection."""
+    return error if isinstance(error, HfHubHTTPError) else error.__cause__ or error
 
 
 def download(repository: str, snapshot: Path, file: str, on_progress: Callable[[int, int], None]) -> None:
@@ -41,12 +84,17 @@ def download(repository: str, snapshot: Path, file: str, on_progress: Callable[[
     hf_hub_download(repository, file, revision=snapshot.name, tqdm_class=Bar)
 
 
+def hub_sizes(repository: str, snapshot: Path) -> dict[str, int]:
+    """The size of each of a snapshot's files, downloaded or not, if the cache has the hub's list of them."""
+    try:
+        return {file.path: file.size for file in get_cached_repo_tree(repository, revision=snapshot.name)}
+    except CachedRepoTreeNotFoundError:
+        return {}
+
+
 def drop_damaged(repository: str, snapshot: Path, wanted: Collection[str]) -> list[str]:
     """Deletes and names the cached files whose size is not the one that the hub listed, and wanted ones not intact."""
-    try:
-        sizes = {file.path: file.size for file in get_cached_repo_tree(repository, revision=snapshot.name)}
-    except CachedRepoTreeNotFoundError:
-        sizes = {}
+    sizes = hub_sizes(repository, snapshot)
 
     def is_damaged(name: str) -> bool:
         path = snapshot / name

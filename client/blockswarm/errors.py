@@ -14,6 +14,7 @@ Code = Literal[
     "changed",  # the weights that the session was pinned to are no longer served
     "internal",
 ]
+Reason = Literal["ModelNotFound", "ModelGated", "ModelUnsupported", "LoadFailed"]
 
 
 class SwarmError(Exception):
@@ -22,3 +23,11 @@ class SwarmError(Exception):
     def __init__(self, message: str, code: Code = "invalid") -> None:
         super().__init__(message)
         self.code: Code = code
+
+
+class CheckpointError(SwarmError):
+    """A model cannot be loaded. `reason` goes into the swarm's status."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message, "not_found" if reason == "ModelNotFound" else "invalid")
+        self.reason: Reason = reason

@@ -86,7 +86,7 @@ def forecast(spec: Spec, memories: Sequence[int]) -> Forecast:
     if spec.dtype == "auto" and dtype == "float32" and any(pool.device == "cuda" for pool in pools):
         dtype = "bfloat16"  # as a GPU would choose
     architecture = Architecture(checkpoint, getattr(torch, dtype), spec.max_context)
-    format = served_format(checkpoint, spec.quantization.type)
+    format = served_format(architecture, spec.quantization.type)
     footprint = Footprint.of(architecture, format)
     devices = [Device.of(footprint, memory, pool) for memory, pool in zip(memories, pools, strict=True)]
     candidates = [Candidate(device.room) for device in devices]

@@ -11,10 +11,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from blockswarm.arrays import Array
-from blockswarm.checkpoint import INDEX, Checkpoint
+from blockswarm.checkpoint import Checkpoint
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import Hidden, Span
 from blockswarm.session import Session
+from blockswarm.shards import INDEX
 from blockswarm_server.calibration.samples import draw_samples
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.weights import read_block

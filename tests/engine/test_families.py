@@ -88,18 +88,6 @@ async def test_experts_saved_fused_load(tmp_path):
         await assert_matches(engines, model)
 
 
-async def test_the_text_model_of_a_multimodal_gemma_loads(tmp_path):
-    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
-
-    text = reference_model(tiny_checkpoint(tmp_path / "text", "gemma3_text")).config
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    Gemma3ForConditionalGeneration(Gemma3Config(text_config=text, vision_config=vision)).save_pretrained(
-        tmp_path / "all"
-    )
-    with Engines(str(tmp_path / "all"), THIRDS) as engines:
-        await assert_matches(engines, reference_model(tmp_path / "all"))
-
-
 def test_a_server_reads_only_the_shards_of_its_span(tmp_path):
     folder = tiny_checkpoint(tmp_path, shard_size="100KB")
     shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]

@@ -2,15 +2,12 @@
 
 import pytest
 import torch
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
-from blockswarm_server.kernels.quantize import bitsandbytes_functional
 from tests.engine.oracle import FORMATS, THIRDS, assert_matches, round_weights
 from tests.support.adapters import peft_adapter
 from tests.support.models import edit_config, reference_model, tiny_checkpoint
+from tests.support.quantized import SCHEMES, bitsandbytes_model, compress, groups
 from tests.support.route import Engines
 
 
@@ -30,18 +27,6 @@ async def test_an_adapter_over_compiled_quantized_blocks_equals_peft(tiny_llama,
         await assert_matches(engines, model, adapter="one")
 
 
-def bitsandbytes_model(folder, **options):
-    bitsandbytes_functional()
-    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32, **options)
-    model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, quantization_config=config, device_map="cpu"
-    )
-    for module in model.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):  # that kernel rounds its inputs to bfloat16
-            module.support_avx512bf16_for_cpu = False
-    return model
-
-
 async def test_nf4_equals_transformers_own_bitsandbytes_model(tiny_llama):
     with Engines(tiny_llama, THIRDS, quantization="nf4") as engines:
         await assert_matches(engines, bitsandbytes_model(tiny_llama, bnb_4bit_quant_type="nf4"))
@@ -53,36 +38,6 @@ async def test_a_bitsandbytes_checkpoint_loads(tiny_llama, tmp_path, kind, neste
     model.save_pretrained(tmp_path, max_shard_size="40KB")
     with Engines(str(tmp_path), THIRDS) as engines:
         await assert_matches(engines, model)
-
-
-SCHEMES = {
-    "W4A16": ("int4", {"num_bits": 4, "strategy": "group", "group_size": 32}),
-    "W4A16 asymmetric": ("int4", {"num_bits": 4, "strategy": "group", "group_size": 16, "symmetric": False}),
-    "W8A16": ("int8", {"num_bits": 8, "strategy": "channel"}),
-    "FP8": ("fp8", {"num_bits": 8, "type": "float", "strategy": "tensor"}),
-    "FP8 by channel": ("fp8", {"num_bits": 8, "type": "float", "strategy": "channel"}),
-    "FP8 by tile": ("fp8", {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [32, 32]}),
-}
-
-
-@torch.no_grad()
-def compress(folder, output, weights, ignored=("lm_head", "model.layers.1.self_attn.k_proj")):
-    """Rounds to nearest, and saves through compressed-tensors as llm-compressor does."""
-    model = reference_model(folder)
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=list(ignored)))
-    for module in model.modules():
-        if hasattr(module, "weight_scale"):
-            rows, columns = module.weight_scale.reshape(len(module.weight_scale), -1).shape
-            tiles = module.weight.view(rows, len(module.weight) // rows, columns, -1)
-            scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), module.quantization_scheme.weights)
-            module.weight_scale.copy_(scale.view_as(module.weight_scale))
-            module.weight_zero_point.copy_(zero.view_as(module.weight_scale))
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(output, max_shard_size="40KB")
-    compressor.update_config(output)
-    return str(output)
 
 
 @pytest.mark.parametrize(("format", "weights"), SCHEMES.values(), ids=SCHEMES)
@@ -100,11 +55,6 @@ def test_a_quantized_head_is_refused_and_not_read_without_its_scales(tmp_path):
     with Engines(compress(untied, tmp_path / "fp8", SCHEMES["FP8"][1], ignored=()), [(5, 6)]) as engines:
         problem = engines.report().problem
     assert problem.reason == "ModelUnsupported" and "lm_head.weight is quantized" in problem.message
-
-
-def groups(**weights):
-    scheme = {"weights": {"type": "int", "num_bits": 4} | weights}
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"group_0": scheme}}
 
 
 @pytest.mark.parametrize(

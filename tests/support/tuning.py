@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from peft import PeftModel
 
-from blockswarm.checkpoint import blocks_name
+from blockswarm.inventory import blocks_name
 from tests.support.models import reference_model
 
 

@@ -10,6 +10,7 @@ from transformers.utils import can_return_tuple
 
 from blockswarm.blocks import Blocks
 from blockswarm.checkpoint import Checkpoint
+from blockswarm.inventory import stock_name
 from blockswarm.models.base import DistributedModel
 
 
@@ -24,7 +25,7 @@ class AutoDistributedModelForSequenceClassification(DistributedModel):
         self.num_labels = self.config.num_labels
         self.score = nn.Linear(self.config.hidden_size, self.num_labels, bias=False, device="meta")
         if checkpoint.config.architectures == [type(self).__name__]:  # spares the others a download
-            checkpoint.fill(self.score, "score", self.device)
+            checkpoint.fill(self.score, stock_name("score", checkpoint.base_model_prefix), self.device)
         else:
             nn.init.normal_(self.score.to_empty(device=self.device).weight, std=self.config.initializer_range)
 

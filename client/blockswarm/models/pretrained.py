@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from blockswarm.blocks import Blocks
-from blockswarm.checkpoint import WEIGHTS, Checkpoint
+from blockswarm.checkpoint import Checkpoint
 from blockswarm.ends import Embeddings, load_final_norm
 from blockswarm.errors import SwarmError
 from blockswarm.models.batch import Prefix
 from blockswarm.models.frozen import Frozen, served_checkpoint
 from blockswarm.models.head import ClientHead
 from blockswarm.models.sequential import RemoteSequential
+from blockswarm.shards import WEIGHTS
 from blockswarm.swarm import Swarm
 from blockswarm.training import Adapter
 

@@ -14,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from blockswarm.arrays import Array
-from blockswarm.checkpoint import Checkpoint, blocks_name
+from blockswarm.checkpoint import Checkpoint
 from blockswarm.errors import SwarmError
+from blockswarm.inventory import blocks_name
 from blockswarm.lora import CONFIG, WEIGHTS, check_options
 from blockswarm.protocol import Lora
 

@@ -23,8 +23,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from blockswarm.checkpoint import DESCRIPTIONS, INDEX
+from blockswarm.checkpoint import DESCRIPTIONS
 from blockswarm.errors import SwarmError
+from blockswarm.shards import INDEX
 from blockswarm_server.calibration.gptq import Scheme
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.prequantized import read_quantized
@@ -92,9 +93,7 @@ class Output:
         for name in names:
             key = self._key(index, name)
             own = {part: tensors[f"{key}.{part}"].to(device) for part in ("weight_packed", "weight_scale")}
-            matrix = read_quantized(own, tuple(tensors[f"{key}.weight_shape"].tolist()), self._quantization)
-            assert matrix is not None
-            yield name, matrix
+            yield name, read_quantized(own, tuple(tensors[f"{key}.weight_shape"].tolist()), self._quantization)
 
     def finish(self, perplexity: tuple[float, float] | None) -> None:
         self._write_ends()

@@ -21,7 +21,8 @@ from transformers import AutoTokenizer
 
 from blockswarm.checkpoint import Checkpoint
 from blockswarm.ends import Embeddings, Head, load_final_norm
-from blockswarm.errors import SwarmError
+from blockswarm.errors import CheckpointError, SwarmError
+from blockswarm.inventory import quantization_method
 from blockswarm_operator.control import Calibrated, CalibrationSettings, Progress
 from blockswarm_server.calibration.ahead import ahead
 from blockswarm_server.calibration.gptq import Scheme
@@ -72,8 +73,9 @@ def _open(settings: CalibrationSettings, device: torch.device) -> Architecture:
         raise SwarmError("there is no CUDA GPU here; for a CPU set servers.device: cpu")
     devices.claim(device)
     checkpoint = Checkpoint(settings.model, settings.revision)
-    if getattr(checkpoint.config, "quantization_config", None):
-        raise SwarmError(f"{checkpoint.name} is already quantized; calibrate the model that it was made from")
+    if quantization_method(checkpoint.config):
+        message = f"{checkpoint.name} is already quantized; calibrate the model that it was made from"
+        raise CheckpointError("ModelUnsupported", message)
     return Architecture(checkpoint, getattr(torch, devices.choose_dtype(settings.dtype, checkpoint.config, device)))
 
 

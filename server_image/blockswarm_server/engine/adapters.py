@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
-from blockswarm.checkpoint import fetch, stock_name
+from blockswarm.downloads import fetch
 from blockswarm.errors import SwarmError
+from blockswarm.inventory import stock_name
 from blockswarm.lora import CONFIG, WEIGHTS, check_options, scale
 from blockswarm_server.engine.architecture import Architecture, linears
 from blockswarm_server.engine.block import Block

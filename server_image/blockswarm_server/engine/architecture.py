@@ -1,14 +1,18 @@
-"""What the engine needs to know of a model, from its config alone, and the options that it refuses."""
+"""What the engine needs to know of a model, without its weights, and the options that it refuses."""
 
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from blockswarm.checkpoint import Checkpoint, CheckpointError, blocks_name
+from blockswarm.checkpoint import Checkpoint
+from blockswarm.errors import CheckpointError
+from blockswarm.inventory import blocks_name
 from blockswarm.protocol import is_long
 from blockswarm_server.engine.attention import register_attention
+from blockswarm_server.engine.prequantized import stored_format
 
 # Each would be computed wrongly by causal, paged attention. Falcon rounds its ALiBi biases in a way of its own.
 REFUSED_OPTIONS = ("add_cross_attention", "use_bidirectional_attention", "alibi")
@@ -19,6 +23,8 @@ class Architecture:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, max_context: int | None = None) -> None:
         self.checkpoint, self.dtype = checkpoint, dtype
         self._check_options()
+        self.stored_format = stored_format(checkpoint)
+        checkpoint.check()
         self.skeleton = checkpoint.skeleton(dtype, attn_implementation="eager")
         self.config = config = self.skeleton.config
         config._attn_implementation = register_attention()
@@ -33,10 +39,12 @@ class Architecture:
         self.kv_heads: int = self.heads // getattr(attention, "num_key_value_groups", 1)
 
         # BLOOM has no positions to run out of; it was trained on 2,048.
-        own_context: int = getattr(config, "max_position_embeddings", None) or max_context or 2048
+        own_context: int = _own_context(config) or max_context or 2048
         self.max_context = max_context or own_context
         if self.max_context > own_context:
             message = f"maxContext is {max_context}, but {checkpoint.name} has a context of {own_context}"
+            if any(rope["rope_type"] == "dynamic" for rope in _ropes(config).values()):
+                message += "; past it, dynamic rope gives results that depend on how a text is cut, so use yarn"
             raise CheckpointError("ModelUnsupported", message)
         self.rope = cache(self._rope)
 
@@ -75,11 +83,30 @@ class Architecture:
         for option in REFUSED_OPTIONS:
             if getattr(config, option, False):
                 raise CheckpointError("ModelUnsupported", f"{name} sets {option}, which is not supported")
-        ropes = getattr(config, "rope_parameters", None) or {}
-        for rope in [ropes] if "rope_type" in ropes else ropes.values():
+        for rope in _ropes(config).values():
             if rope["rope_type"] not in ROPE_TYPES:
                 message = f"{name} has the rope type {rope['rope_type']!r}, which is not supported"
                 raise CheckpointError("ModelUnsupported", message)
+
+
+def _ropes(config: Any) -> dict[str, dict[str, Any]]:
+    """The rope's parameters by the type of layer, or under "" where all layers have the same."""
+    ropes = getattr(config, "rope_parameters", None) or {}
+    return {kind: rope for kind, rope in ropes.items() if isinstance(rope, dict)} or ({"": ropes} if ropes else {})
+
+
+def _own_context(config: Any) -> int:
+    """The longest sequence that the model is set up for, or 0 if it states none.
+
+    Whoever adds `rope_scaling` to a config usually leaves `max_position_embeddings` as it was, as Qwen's cards say to.
+    Llama 3's factor is no measure of its context, and Gemma 3, with a rope for each type of layer, counts its own in.
+    """
+    stated, ropes = getattr(config, "max_position_embeddings", None) or 0, _ropes(config)
+    rope = ropes.get("full_attention") or ropes.get("") or {}
+    factor = rope.get("factor") or 1
+    if rope.get("rope_type") in ("yarn", "longrope"):
+        return max(stated, int(factor * rope["original_max_position_embeddings"]))
+    return max(stated, int(factor * stated)) if rope.get("rope_type") == "linear" and "" in ropes else stated
 
 
 def linears(layer: nn.Module) -> dict[str, tuple[int, int]]:

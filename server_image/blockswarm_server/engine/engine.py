@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from blockswarm.checkpoint import Checkpoint, CheckpointError
+from blockswarm.checkpoint import Checkpoint
+from blockswarm.errors import CheckpointError
 from blockswarm.protocol import Failure
 from blockswarm_operator.control import NO_BLOCKS, Assignment, Download, EngineSettings, Problem, Report
 from blockswarm_operator.placement.coverage import common
@@ -98,7 +99,7 @@ class Engine:
             assigned=assignment.span,
             held=worker.holdings.span,
             serving=serving,
-            download=Download(*download) if (download := loader.checkpoint.download) else None,
+            download=Download(*download) if (download := loader.checkpoint.shards.download) else None,
             adapters=loader.adapters,
             adapter_errors=loader.adapter_errors,
             load=worker.load,

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from blockswarm.checkpoint import Checkpoint, CheckpointError
+from blockswarm.checkpoint import Checkpoint
 from blockswarm.ends import Embeddings, load_final_norm
-from blockswarm.errors import SwarmError
+from blockswarm.errors import CheckpointError, SwarmError
 from blockswarm.protocol import PAGE_TOKENS, ModelInfo, Span, pages_for
 from blockswarm_operator.control import NO_BLOCKS, Assignment, EngineSettings, Room
 from blockswarm_operator.placement.coverage import common
@@ -43,7 +43,7 @@ class Loader:
     ) -> None:
         self.checkpoint, self._max_blocks, self._on_change = checkpoint, settings.max_blocks, on_change
         self._architecture = model = Architecture(checkpoint, getattr(torch, dtype), settings.max_context)
-        format = served_format(checkpoint, settings.quantization)
+        format = served_format(model, settings.quantization)
         sizes = model.blocks, model.hidden_size, model.vocab_size, model.max_context
         origin = tuple(getattr(checkpoint.config, "calibrated_from", ())) or None
         self.model = ModelInfo(checkpoint.name, checkpoint.commit, dtype, format, *sizes, origin, model.short_context)

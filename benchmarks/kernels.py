@@ -115,7 +115,10 @@ def adapters(shape, dtype, args, count=8, rank=16):
     for rows in args.rows:
         slots = torch.arange(rows, dtype=torch.int32) % count
         inputs = {width: torch.randn(rows, width).to(dtype) for width, _ in shape.matrices}
-        calls = [call for weight in weights for call in ops_of(cpu.adapt, inputs[weight[0].shape[-1]], *weight, slots)]
+        products = {sum(outs): torch.randn(rows, sum(outs)).to(dtype) for _, outs in shape.matrices}
+        calls = []
+        for down, up, bounds in weights:
+            calls += ops_of(cpu.adapt, inputs[down.shape[-1]], products[bounds[-1]], down, up, bounds, slots)
         name = f"{rows} rows, {min(rows, count)} adapters"
         print(f"{name:<24}{megabytes * min(rows, count) / count:6.0f} MB{milliseconds(calls, args.seconds):8.2f}")
 

@@ -5,6 +5,7 @@ import torch
 
 from blockswarm import Swarm
 from blockswarm.checkpoint import Checkpoint
+from blockswarm_server.engine import builder
 from blockswarm_server.engine.architecture import Architecture
 from blockswarm_server.engine.block import Block
 from blockswarm_server.engine.weights import read_block
@@ -62,7 +63,7 @@ def test_without_a_compiler_it_serves_on_the_plain_path_and_says_so(tiny_llama, 
 async def test_a_kernel_that_disagrees_is_not_used(tmp_path, monkeypatch):
     folder, attend = tiny_checkpoint(tmp_path, "mixtral"), cpu.attend
     monkeypatch.setattr(cpu, "attend", lambda *arguments: attend(*arguments) * 1.02)
-    monkeypatch.setattr(cpu, "group", lambda packed: None)  # so that nothing is compiled, or found in the cache
+    monkeypatch.setattr(builder, "compile_block", lambda *_: None)  # so that nothing is compiled, or found in the cache
     with Engines(folder, [(0, 6)], **ON_CPU) as engines:
         assert "differs from the plain reference" in engines.report().plain_reason
         await assert_matches(engines, reference_model(folder))

@@ -102,7 +102,8 @@ def check_linear(kernels, name, shape, row_counts, dtype, device="cpu"):
 def check_group(kernels, name, dtype, device="cpu"):
     """The last expert is never chosen, and the first has weights of every magnitude that the dtype holds."""
     torch.manual_seed(0)
-    matrices = [random_matrix(name, 70, 136, dtype) for _ in range(5)]
+    names = ["plain", "nf4", "plain", "int8-groups-zeros", "nf4"] if name == "mixed" else [name] * 5
+    matrices = [random_matrix(each, 70, 136, dtype) for each in names]
     if name == "plain" and dtype != torch.float16:
         matrices[0] = Matrix("none", matrices[0].codes * 2.0 ** torch.randint(-40, 40, (70, 136)))
     packed = [kernels.pack(matrix, dtype, torch.device(device)) for matrix in matrices]
@@ -153,8 +154,11 @@ def check_adapters(kernels, name, dtype, device="cpu"):
     x = torch.randn(len(slots), width).to(dtype)
     down, up = torch.randn(4, len(bounds) - 1, rank, width).to(dtype), torch.randn(4, rank, bounds[-1]).to(dtype)
     down[1] = up[1] = torch.nan  # a slot that no row uses
-    out = kernels.adapt(_among_nans(x.to(device)), down.to(device), up.to(device), bounds, slots.to(device))
-    assert_close(out, reference.adapt(x.float(), down.float(), up.float(), bounds, slots), dtype)
+    base = (8 * torch.randn(len(slots), bounds[-1])).to(dtype)
+    inputs = _among_nans(x.to(device)), _among_nans(base.to(device)), down.to(device), up.to(device)
+    out = kernels.adapt(*inputs, bounds, slots.to(device))
+    assert_close(out, reference.adapt(x.float(), base.float(), down.float(), up.float(), bounds, slots), dtype)
+    assert torch.equal(out.cpu()[slots < 0], base[slots < 0])
 
 
 def _among_nans(x):

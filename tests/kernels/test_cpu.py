@@ -42,7 +42,7 @@ def test_adapters_equal_the_reference(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros"])
+@pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros", "mixed"])
 def test_a_group_gives_the_products_of_each_rows_experts(name, dtype):
     cases.check_group(cpu, name, dtype)
 
@@ -131,8 +131,9 @@ def test_wrong_inputs_are_refused():
     for x in (torch.ones(2, 15), torch.ones(2, 16).bfloat16()):
         with pytest.raises(ValueError, match=r"float32 \[rows, 16\]"):
             packed(x)
+    x = torch.ones(1, 8)
     with pytest.raises(RuntimeError, match="slot that does not exist"):
-        cpu.adapt(torch.ones(1, 8), torch.ones(2, 1, 4, 8), torch.ones(2, 4, 8), [0, 8], torch.tensor([2]).int())
+        cpu.adapt(x, x, torch.ones(2, 1, 4, 8), torch.ones(2, 4, 8), [0, 8], torch.tensor([2]).int())
 
 
 def test_the_ops_trace_into_one_graph_for_any_number_of_rows():
@@ -141,7 +142,7 @@ def test_the_ops_trace_into_one_graph_for_any_number_of_rows():
     down, up = torch.randn(2, 1, 4, 32), torch.randn(2, 4, 4 * 64) / 20
 
     def block(x, cache, table, slots):
-        joined = packed(x) + cpu.adapt(x, down, up, [0, 4 * 64], slots)
+        joined = cpu.adapt(x, packed(x), down, up, [0, 4 * 64], slots)
         return cpu.attend(*joined.unflatten(1, (4, 64)).split([2, 1, 1], 1), cache, table, 0.125, 0, 0.0, None)
 
     def inputs(rows):

@@ -80,7 +80,7 @@ class TestKernels:
     def test_one_row_times_a_matrix_wider_than_a_tile(self, name, dtype):
         cases.check_linear(cuda, name, (11, 4160), [1], dtype, DEVICE)
 
-    @pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros"])
+    @pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros", "mixed"])
     def test_a_group_gives_the_products_of_each_rows_experts(self, name):
         for dtype in DTYPES if ON_GPU else [torch.float16]:
             cases.check_group(cuda, name, dtype, DEVICE)
@@ -119,7 +119,7 @@ class TestKernels:
     def test_nan_in_one_adapter_stays_in_its_own_rows(self):
         x, down, up = random(4, 40), random(3, 1, 8, 40), random(3, 8, 50)
         down[1] = up[1] = torch.nan
-        arguments = x, down, up, [0, 50], torch.tensor([0, 1, -1, 2], dtype=torch.int32, device=DEVICE)
+        arguments = x, random(4, 50), down, up, [0, 50], torch.tensor([0, 1, -1, 2], dtype=torch.int32, device=DEVICE)
         others = [0, 2, 3]
         cases.assert_close(cuda.adapt(*arguments)[others], reference.adapt(*arguments)[others].cpu(), torch.float32)
 
@@ -132,7 +132,7 @@ class TestKernels:
             (ops.attend, (*attention_inputs(2, 1), table_of([(3, 2)], [[0]]), *OPTIONS)),
             (ops.multiply, (random(2, 32), *weights)),
             (ops.decode, (*weights, 32, torch.float32)),
-            (ops.adapt, (random(2, 32), random(1, 1, 4, 32), random(1, 4, 16), [0, 16], slots)),
+            (ops.adapt, (random(2, 32), random(2, 16), random(1, 1, 4, 32), random(1, 4, 16), [0, 16], slots)),
         ]:
             torch.library.opcheck(op, arguments)
 
@@ -146,7 +146,7 @@ def test_a_graph_replays_on_new_tables_and_slots():
         packed, own_cache = kernels.pack(matrix, torch.float32, DEVICE), cache.clone()
 
         def run(hidden, positions, table, slots):
-            fused = packed(hidden) / 8 + kernels.adapt(hidden, down, up, [0, 8 * 32], slots)
+            fused = kernels.adapt(hidden, packed(hidden) / 8, down, up, [0, 8 * 32], slots)
             return kernels.attend(*fused.view(-1, 8, 32).split([4, 2, 2], 1), own_cache, table, *OPTIONS)
 
         return run

@@ -61,7 +61,7 @@ def multiply(dtype, format, rows, group=64, asymmetric=False):
 
 def adapt(dtype, rows, slots=2, rank=16):
     x, down, up = (torch.zeros(shape, dtype=dtype) for shape in [(rows, 64), (slots, 2, rank, 64), (slots, rank, 96)])
-    cuda.adapt(x, down, up, [0, 64, 96], torch.zeros(rows, dtype=torch.int32))
+    cuda.adapt(x, torch.zeros(rows, 96, dtype=dtype), down, up, [0, 64, 96], torch.zeros(rows, dtype=torch.int32))
 
 
 @pytest.mark.parametrize(

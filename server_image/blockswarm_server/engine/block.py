@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from blockswarm.protocol import PAGE_TOKENS
 from blockswarm_server.engine.architecture import Architecture, experts_name
 from blockswarm_server.engine.attention import Attend, BloomAttention
-from blockswarm_server.engine.linear import Adapt, Experts, Part, Products, Projection
+from blockswarm_server.engine.linear import Adapt, AddAdapters, Experts, Part, Products, Projection, RouterWeight
 from blockswarm_server.engine.weights import BlockWeights
 from blockswarm_server.kernels import Kernels
 from blockswarm_server.kernels.huge_pages import empty_on_huge_pages
@@ -44,6 +44,8 @@ class Block(nn.Module):
             self.layer.self_attention = BloomAttention(self.layer.self_attention)
             self.layer.mlp.slow_but_exact = False
         architecture.checkpoint.fill(self.layer, f"{architecture.blocks_name}.{index}", device, weights.stored)
+        if self.experts:
+            self._replace_router(architecture, device)
         self.register_buffer("rope", architecture.rope(architecture.layer_type(index), device))
         self.eval()
 
@@ -81,16 +83,22 @@ class Block(nn.Module):
         ) -> Tensor:
             return self.kernels.attend(query, key, value, cache, table, scale, self.window, cap, slopes)
 
-        def adapt(projection: Projection, x: Tensor) -> Tensor:
+        # The kernel does the adding, so Inductor sees the same graph around it with adapters as without. It then fuses
+        # and rounds alike in both programs, and a row is not changed by a neighbour's adapter.
+        def add_adapters(projection: Projection, x: Tensor, product: Tensor) -> Tensor:
             at = 1 + 2 * self.projections.index(projection)
-            return self.kernels.adapt(x, lora[at], lora[at + 1], projection.bounds, lora[0])
+            return self.kernels.adapt(x, product, lora[at], lora[at + 1], projection.bounds, lora[0])
 
-        return self.run(hidden, positions, attend, adapt if lora else None)
+        return self._run(hidden, positions, attend, add_adapters if lora else None)
 
     def run(self, hidden: Tensor, positions: Tensor, attend: Attend, adapt: Adapt | None) -> Tensor:
         """Runs the layer with the caller's attention and adapters."""
+        add_adapters = (lambda projection, x, product: product + adapt(projection, x)) if adapt else None
+        return self._run(hidden, positions, attend, add_adapters)
+
+    def _run(self, hidden: Tensor, positions: Tensor, attend: Attend, add_adapters: AddAdapters | None) -> Tensor:
         rope = None if self.rope is None else self.rope[positions][None].unbind(2)
-        self._products.reset(adapt)
+        self._products.reset(add_adapters)
         try:
             out = self.layer(hidden[None], attention_mask=attend, position_embeddings=rope, **self._unused)
         finally:
@@ -126,3 +134,12 @@ class Block(nn.Module):
         if experts := experts_name(self.layer):
             packed = [(pack(gate_up), pack(down)) for gate_up, down in weights.experts]
             self.layer.set_submodule(experts, Experts(packed, self.layer.get_submodule(experts).act_fn, self.kernels))
+
+    def _replace_router(self, architecture: Architecture, device: torch.device) -> None:
+        """Packs the router's weight, which is the one matrix that is left once the linears are replaced."""
+        for name, weight in list(self.layer.named_parameters()):
+            if weight.ndim == 2:
+                parent, _, last = name.rpartition(".")
+                router, matrix = self.layer.get_submodule(parent), Matrix("none", weight.detach())
+                delattr(router, last)
+                router.add_module(last, RouterWeight(self.kernels.pack(matrix, architecture.dtype, device)))

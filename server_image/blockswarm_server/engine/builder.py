@@ -63,9 +63,8 @@ class Builder:
     def _tuned_block(self, index: int, weights: BlockWeights) -> Block:
         block = Block(self._architecture, index, weights, tuned_kernels(self._device), self._device)
         if block.kind not in self._programs:
-            if all(experts.is_traceable for experts in block.experts):
-                order = (True, False) if index else (False, True)  # so that servers with one cache share the work
-                block.programs = {adapted: compile_block(block, self._architecture, adapted) for adapted in order}
+            order = (True, False) if index else (False, True)  # so that servers with one cache share the work
+            block.programs = {adapted: compile_block(block, self._architecture, adapted) for adapted in order}
             self._check(block, self._plain_block(index, weights))
             self._programs[block.kind] = block.programs
         block.programs = self._programs[block.kind]

@@ -27,6 +27,8 @@ OPTIONS = {
     "alignment_asserts": False,
     "compile_threads": 1,
     "combo_kernels": True,  # on a GPU, one launch for the rope of queries and keys
+    "deterministic": True,  # on a GPU, the order of a norm's sum is not chosen by timing it, so servers agree
+    "split_reductions": False,  # nor by the number of rows that the block was traced with
     "cpp.dynamic_threads": True,
     "cpp.vec_isa_ok": True,  # or trial builds take seconds; every g++ that has C++20 passes them
     "triton.autotune_pointwise": False,  # it would synchronize the device inside a request
@@ -110,6 +112,7 @@ def _cache_file(block: Block, architecture: Architecture, adapted: bool) -> Path
         "engine/block.py",
         "engine/compiler.py",
         "engine/linear.py",
+        "kernels/*.py",
         "kernels/cpu/*.py",
     ):
         for source in sorted(package.glob(pattern)):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from blockswarm_server.kernels import Kernels
 
@@ -36,6 +37,20 @@ class Frozen(nn.Module):
         return out.view(*x.shape[:-1], out.shape[-1])
 
 
+class RouterWeight(Frozen):
+    """Sits where the weight of a mixture's router was, which the stock router hands to `F.linear`.
+
+    torch's own product sums in an order that depends on the number of rows, and a last bit can choose another expert.
+    """
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Tensor], types: Any, args: Any, kwargs: Any = None) -> Tensor:
+        if function is not F.linear or len(args) != 2 or kwargs:
+            return NotImplemented
+        x, weight = args
+        return weight(x)
+
+
 class Projection(nn.Module):
     """Stock linears that read the same input, such as q, k and v, as one matrix."""
 
@@ -47,11 +62,14 @@ class Projection(nn.Module):
         self.names, self.bounds, self.width = tuple(outputs), [0, *accumulate(outputs.values())], width
         self.register_buffer("bias", bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.matrix(x) if self.bias is None else self.matrix(x) + self.bias
+    def forward(self, x: Tensor, add_adapters: "AddAdapters | None") -> Tensor:
+        rows = x.reshape(-1, self.width)
+        out = add_adapters(self, rows, self.matrix(rows)) if add_adapters else self.matrix(rows)
+        return (out if self.bias is None else out + self.bias).view(*x.shape[:-1], self.bounds[-1])
 
 
 Adapt = Callable[[Projection, Tensor], Tensor]  # what adapters add to a projection's output, for [rows, in]
+AddAdapters = Callable[[Projection, Tensor, Tensor], Tensor]  # the same, added to the product that it is given
 
 
 class Products:
@@ -60,15 +78,13 @@ class Products:
     def __init__(self) -> None:
         self.reset(None)
 
-    def reset(self, adapt: Adapt | None) -> None:
-        self._adapt = adapt
+    def reset(self, add_adapters: AddAdapters | None) -> None:
+        self._add_adapters = add_adapters
         self._outputs: dict[Projection, tuple[Tensor, ...]] = {}
 
     def part(self, projection: Projection, part: int, x: Tensor) -> Tensor:
         if projection not in self._outputs:
-            out = projection(x)
-            if self._adapt:
-                out = out + self._adapt(projection, x.squeeze(0))[None]  # views, in the backward pass too
+            out = projection(x, self._add_adapters)
             sizes = [end - start for start, end in pairwise(projection.bounds)]
             self._outputs[projection] = out.split(sizes, dim=-1) if len(sizes) > 1 else (out,)
         return self._outputs[projection][part]
@@ -93,10 +109,6 @@ class Experts(nn.Module):
         self.gate_up, self.down = ([Frozen(matrix) for matrix in side] for side in zip(*packed, strict=True))
         self.all_gate_up, self.all_down = map(kernels.group, zip(*packed, strict=True))
         self.activation = activation
-
-    @property
-    def is_traceable(self) -> bool:
-        return bool(self.all_gate_up and self.all_down)
 
     def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if self.all_gate_up and self.all_down and not hidden.requires_grad:

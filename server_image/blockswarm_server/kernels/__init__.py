@@ -1,6 +1,9 @@
 """The operations that a block spends its time in, each with a plain PyTorch reference.
 
 `reference` defines what they compute. `cpu` and `cuda` compute the same, fast, and are imported only when chosen.
+
+The tuned kernels are batch-invariant: every sum has a fixed order, so a row's result has the same bits whatever else is
+in the batch, however its sequence was cut into steps, and on any number of threads.
 """
 
 from collections.abc import Sequence
@@ -33,7 +36,7 @@ class Kernels(Protocol):
         slopes: Tensor | None,
     ) -> Tensor: ...
 
-    def adapt(self, x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor: ...
+    def adapt(self, x: Tensor, base: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor: ...
 
 
 def tuned_kernels(device: torch.device) -> Kernels:

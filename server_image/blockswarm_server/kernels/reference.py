@@ -149,17 +149,18 @@ def attend(
     return out
 
 
-def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
-    """What each row's own LoRA adapter adds to the output of a matrix that joins several linears; [rows, out].
+def adapt(x: Tensor, base: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
+    """Adds each row's own LoRA adapter to the output of a matrix that joins several linears; returns a new tensor.
 
     x       [rows, in]
+    base    [rows, out], the matrix's output. A row with no adapter keeps its bits
     down    [slots, parts, rank, in]; the rank may be 0
     up      [slots, rank, out], scaled. Columns `bounds[p]` to `bounds[p + 1]` belong to part p
     slots   int32 [rows]; -1 for no adapter. A row is untouched by what other slots hold, NaN included
     """
-    out = x.new_zeros(len(x), up.shape[-1])
+    out = base.clone()
     for slot in slots[slots >= 0].unique().tolist():
         rows = slots == slot
         for part, (start, end) in enumerate(pairwise(bounds)):
-            out[rows, start:end] = F.linear(x[rows], down[slot, part]) @ up[slot, :, start:end]
+            out[rows, start:end] += F.linear(x[rows], down[slot, part]) @ up[slot, :, start:end]
     return out

@@ -1,8 +1,8 @@
 """Paged attention: how a batch is checked, written into the cache, and cut into tasks for `flash`.
 
 A task is one KV head and one tile of queries. A step that has a single tile, as in decoding, is also cut along its
-context, so that one sequence can keep every thread busy; whichever segment ends last merges them. Threads draw tasks
-from a counter. A step is cut by its own size alone, so its result does not depend on the batch.
+context, so that one sequence can keep every thread busy. Its segments save the state of each chunk, and whichever ends
+last merges them all, in the order that a single task would have. Threads draw tasks from a counter.
 """
 
 from dataclasses import dataclass, replace
@@ -13,13 +13,13 @@ from torch import Tensor
 
 from blockswarm.protocol import PAGE_TOKENS
 from blockswarm_server.kernels.cpu import ir, op
-from blockswarm_server.kernels.cpu.flash import Flash, Scoring, Tile
+from blockswarm_server.kernels.cpu.flash import CHUNK, CHUNK_PAGES, Flash, Scoring, Tile
 from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
 from blockswarm_server.kernels.cpu.vectors import Multiplier, Pointer
 from blockswarm_server.kernels.reference import TABLE_HEADER
 
-SEGMENT_PAGES = 32
+SEGMENT_CHUNKS = 2
 SERIAL_ROWS = 4  # so few are written to the cache sooner than threads are started
 WHOLE_CONTEXT = 2**30  # a window that hides nothing
 
@@ -67,6 +67,7 @@ class Step:
     position: Value
     pages: Pointer
     tiles: Value
+    chunks: Value
     segments: Value
 
 
@@ -88,9 +89,9 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
     def read(line: Value) -> Step:
         first, count, position = (table.at(line)[column] for column in range(TABLE_HEADER))
         tiles = ceil_div(count * group, flash.tile_rows)
-        pages = ceil_div(position + count, PAGE_TOKENS) - first_page(position)
-        segments = select(tiles.equals(1), ceil_div(pages, SEGMENT_PAGES), 1)
-        return Step(first, count, position, table.at(line) + TABLE_HEADER, tiles, segments)
+        chunks = ceil_div(position + count, CHUNK) - first_page(position) // CHUNK_PAGES
+        segments = select(tiles.equals(1), ceil_div(chunks, SEGMENT_CHUNKS), 1)
+        return Step(first, count, position, table.at(line) + TABLE_HEADER, tiles, chunks, segments)
 
     def check(step: Step) -> None:
         outside = ((step.first | step.count | step.position) < 0) | (step.first + step.count > rows)
@@ -107,23 +108,33 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
         longest_first = step.tiles - 1 - task % per_head // step.segments
         start, stop = share(longest_first, step.tiles, step.count * group)
         tile = Tile(step.pages, step.first, step.position, kv_head, group, start, stop - start)
-        first = first_page(tile.position(0))
-        begin, end = share(segment, step.segments, tile.position(tile.height - 1) // PAGE_TOKENS + 1 - first)
+        first, end = first_page(tile.position(0)), tile.position(tile.height - 1) // PAGE_TOKENS + 1
+        origin = first // CHUNK_PAGES
+        low, high = share(segment, step.segments, ceil_div(end, CHUNK_PAGES) - origin)
+        pages = maximum((origin + low) * CHUNK_PAGES, first), minimum((origin + high) * CHUNK_PAGES, end)
 
+        # The first chunk's states become the merged ones. A tile that is not cut needs room for only one chunk more.
         size, is_cut = tile.height * flash.state_size, step.segments > 1
-        states = Pointer.on_stack(torch.float32, flash.tile_rows * flash.state_size)
-        states = states.unless(is_cut, saved + kv_head * step.segments * size)
-        flash.attend(tile, query, first + begin, first + end, states + segment * size)
+        merged = Pointer.on_stack(torch.float32, 2 * flash.tile_rows * flash.state_size)
+        merged = merged.unless(is_cut, saved + kv_head * step.chunks * size)
+
+        def states(chunk: Value) -> Pointer:
+            return merged + select(is_cut, chunk - origin, minimum(chunk - origin, 1)) * size
+
+        for chunk in flash.attend(tile, query, *pages, states):
+            with when(~is_cut & (chunk > origin)):
+                flash.merge(tile, merged, states(chunk))
         done = Variable(1)
         with when(is_cut):
             done.set((finished + kv_head).increment() + 1)
         with when(done.equals(step.segments)):
-            for row in loop(0, tile.height):
-                flash.finish(states + row * flash.state_size, step.segments, size, out.at(*tile.query(row)))
+            for chunk in loop(origin + 1, origin + select(is_cut, step.chunks, 0)):
+                flash.merge(tile, merged, states(chunk))
+            flash.finish(tile, merged, out)
 
     # For each line: its first task, its first saved state, and how many segments each KV head has finished.
     plan = frame.scratch(torch.int64, lines + 1, 2 + kv_heads)
-    tasks, states = Variable(0), Variable(0)
+    tasks, states, scores, keys = (Variable(0) for _ in range(4))
     for line in loop(0, lines):
         step = read(line)
         with when(~step.count.equals(0)):
@@ -132,7 +143,9 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
         for kv_head in loop(0, kv_heads):
             plan.at(line)[2 + kv_head] = 0
         tasks.set(tasks + kv_heads * step.tiles * step.segments)
-        states.set(states + select(step.segments > 1, heads * step.count * step.segments, 0))
+        states.set(states + select(step.segments > 1, heads * step.count * step.chunks, 0))
+        scores.set(scores + heads * step.count * step.chunks * CHUNK)
+        keys.set(keys + kv_heads * step.chunks * CHUNK)
     total, counter = tasks.get(), plan.at(lines) + 1
     plan.at(lines)[0], counter[0] = total, 0
     saved = frame.scratch(torch.float32, states.get(), flash.state_size)
@@ -143,13 +156,14 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
             row = step.first + token
             flash.write(step.pages, step.position + token, kv_head, key.at(row, kv_head), value.at(row, kv_head))
 
-    for _ in ir.parallel(minimum(frame.threads(), total)):
-        current = Variable(0)
-        with ir.repeat() as go_on_if:
-            task = counter.increment()
-            go_on_if(task < total)
-            with ir.repeat() as skip_if:
-                skip_if(task >= plan.at(current + 1)[0])
-                current.set(current + 1)
-            entry = plan.at(current)
-            run(read(current), task - entry[0], saved.at(entry[1]), entry + 2)
+    with frame.releasing_gil(2 * dim * scores, 2 * dim * keys):
+        for _ in ir.parallel(minimum(frame.threads(), total)):
+            current = Variable(0)
+            with ir.repeat() as go_on_if:
+                task = counter.increment()
+                go_on_if(task < total)
+                with ir.repeat() as skip_if:
+                    skip_if(task >= plan.at(current + 1)[0])
+                    current.set(current + 1)
+                entry = plan.at(current)
+                run(read(current), task - entry[0], saved.at(entry[1]), entry + 2)

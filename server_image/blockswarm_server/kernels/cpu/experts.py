@@ -16,14 +16,13 @@ from blockswarm_server.kernels.cpu.linear import BLOCK_ROWS, Run, products
 from blockswarm_server.kernels.cpu.panels import Layout
 from blockswarm_server.kernels.cpu.twelve import Twelve
 from blockswarm_server.kernels.cpu.vectors import Pointer
+from blockswarm_server.kernels.mixed import NO_EXPERT, group_by_format
 
 PANELS, PANEL_BYTES, STRAYS, IS_TWELVE = range(4)  # an expert's line of the table
 
 
-def group(packed: Sequence[Any]) -> nn.Module | None:
-    """None for matrices of several formats."""
-    kinds = {(one.layout.format, one.layout.asymmetric, one.group) for one in packed}
-    return Group(packed) if len(kinds) == 1 else None
+def group(packed: Sequence[Any]) -> nn.Module:
+    return group_by_format(packed, lambda one: (one.layout.format, one.layout.asymmetric, one.group), Group)
 
 
 class Group(nn.Module):
@@ -82,9 +81,14 @@ def kernel(layout: Layout, frame: op.Frame) -> None:
     def chosen(choice: Value) -> Value:
         return choices.at(choice // each, choice % each)[0]
 
+    def made_choices() -> Iterator[Value]:
+        for choice in loop(0, rows * each):
+            with when(~chosen(choice).equals(NO_EXPERT)):
+                yield choice
+
     for expert in loop(0, experts):
         cursors[expert] = 0
-    for choice in loop(0, rows * each):
+    for choice in made_choices():
         frame.refuse(~chosen(choice).is_index_below(experts), "a row chooses an expert that does not exist")
         cursors[chosen(choice)] += 1
     for expert in loop(0, experts):
@@ -94,7 +98,7 @@ def kernel(layout: Layout, frame: op.Frame) -> None:
             entry[0], entry[1], entry[2] = expert, filled + top, filled + bottom
             blocks.set(blocks + 1)
         filled.set(filled + count)
-    for choice in loop(0, rows * each):
+    for choice in made_choices():
         order[cursors[chosen(choice)]] = choice
         cursors[chosen(choice)] += 1
 

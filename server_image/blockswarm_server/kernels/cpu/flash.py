@@ -1,8 +1,12 @@
-"""Attention for one tile of queries: two small matrix products around a running softmax, a chunk of pages at a time.
+"""Attention for one tile of queries: two small matrix products around a softmax, a chunk of pages at a time.
 
 In a page, each KV head has its keys and then its values, laid out as the right-hand operand of their product: keys as
 [dim, token] and values as [token, dim], with pairs along the first of the two side by side where the CPU multiplies
-pairs. A query's running state is a row of floats: its weighted values, a vector of partial sums, its highest score.
+pairs. A query's state is a row of floats: its weighted values, a vector of partial sums, its highest score.
+
+Chunks start at fixed positions of a sequence. A query gets a state for each chunk from that chunk alone, and its states
+are merged from first to last. A key that it cannot see adds an exact zero, and a chunk of such keys changes nothing. So
+its result is the same in any tile, and whichever threads compute its chunks.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,11 +16,11 @@ import torch
 
 from blockswarm.protocol import PAGE_TOKENS
 from blockswarm_server.kernels.cpu import ir
-from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, loop, maximum, minimum, select, when
+from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, ceil_div, fma, loop, maximum, minimum, select, when
 from blockswarm_server.kernels.cpu.op import View
 from blockswarm_server.kernels.cpu.vectors import LANES, LOG2_E, Multiplier, Pointer, exp2, tanh, zero, zero_tile
 
-CHUNK_PAGES = 16  # scored between two updates of the softmax
+CHUNK_PAGES = 16
 CHUNK = CHUNK_PAGES * PAGE_TOKENS
 LOWEST = -1e30  # the highest score before any is seen; finite, so that it can be subtracted
 
@@ -37,7 +41,7 @@ class Scoring:
         else:
             scores = tanh(products * (self.scale / self.softcap)) * (self.softcap * LOG2_E)
         if self.slopes is not None:
-            scores -= self.slopes[head] * LOG2_E * distances.to("float")
+            scores = fma(self.slopes[head] * -LOG2_E, distances.to("float"), scores)
         return select(distances.is_index_below(self.window.to("i32")), scores, -torch.inf)
 
 
@@ -78,56 +82,60 @@ class Flash:
             for offset in range(depth):
                 values[(index + offset) * depth] = value[index + offset]
 
-    def attend(self, tile: Tile, query: View, begin: Value, end: Value, states: Pointer) -> None:
-        """Leaves in `states` each query's state over pages `begin` to `end`."""
+    def attend(
+        self, tile: Tile, query: View, begin: Value, end: Value, states: Callable[[Value], Pointer]
+    ) -> Iterator[Value]:
+        """Loops over the chunks of pages `begin` to `end`. Yields each one's number, once its `states` are filled."""
         multiplier, dim, last = self.multiplier, self.dim, tile.position(tile.height - 1)
         queries = Pointer.on_stack(multiplier.operand_dtype, self.tile_rows * self.padded_dim)
         scores = Pointer.on_stack(torch.float32, self.tile_rows * CHUNK)
         weights = Pointer.on_stack(multiplier.operand_dtype, self.tile_rows * CHUNK)
-        last_values, chunk = Pointer.on_stack(self.dtype, self.half_page), Variable(begin)
+        last_values, first = Pointer.on_stack(self.dtype, self.half_page), Variable(begin)
 
         def keys(page: Value) -> Pointer:
-            return self._keys(tile.pages[minimum(chunk + page, end - 1)], tile.kv_head)
+            return self._keys(tile.pages[minimum(first + page, end - 1)], tile.kv_head)
 
         def values(page: Value) -> Pointer:
-            return (keys(page) + self.half_page).unless((chunk + page).equals(last // PAGE_TOKENS), last_values)
+            return (keys(page) + self.half_page).unless((first + page).equals(last // PAGE_TOKENS), last_values)
 
         for row in loop(0, tile.height):
             source, copy = query.at(*tile.query(row)), queries + row * self.padded_dim
             for index in range(0, dim, LANES):
                 (copy + index).store(multiplier.convert((source + index).load(count=dim - index)))
-            for index in range(0, self.highest_at, LANES):
-                (states + row * self.state_size + index).store(zero())
-            states[row * self.state_size + self.highest_at] = LOWEST
 
-        for first in loop(begin, end, CHUNK_PAGES):
-            chunk.set(first)
-            count = minimum(end - first, CHUNK_PAGES)
+        for chunk in loop(begin // CHUNK_PAGES, ceil_div(end, CHUNK_PAGES)):
+            first.set(maximum(chunk * CHUNK_PAGES, begin))
+            count, own = minimum((chunk + 1) * CHUNK_PAGES, end) - first, states(chunk)
             for height in cases(tile.height, self.tile_rows):
                 self._score(height, queries, keys, count, scores)
             for row in loop(0, tile.height):
                 distance, head = tile.position(row) - first * PAGE_TOKENS, tile.query(row)[1]
-                state = states + row * self.state_size
+                state = own + row * self.state_size
                 self._softmax(scores + row * CHUNK, count, distance, head, weights + row * CHUNK, state)
             with when((first + count) * PAGE_TOKENS > last):
                 self._copy_values(keys(count - 1) + self.half_page, last % PAGE_TOKENS, last_values)
             for height in cases(tile.height, self.tile_rows):
-                self._weigh(height, weights, values, keys, count, states)
+                self._weigh(height, weights, values, keys, count, own)
+            yield chunk
 
-    def finish(self, first: Pointer, segments: Value, stride: Value, out: Pointer) -> None:
-        """Merges one query's states, which lie `stride` apart, into its output."""
-        highest = Variable(LOWEST)
-        for segment in loop(0, segments):
-            highest.set(maximum(highest, first[segment * stride + self.highest_at]))
-        (merged,) = zero_tile(1, self.highest_at // LANES)
-        for segment in loop(0, segments):
-            state = first + segment * stride
-            shrink = exp2(state[self.highest_at] - highest)
-            for index, total in enumerate(merged):
-                total.set(total + (state + index * LANES).load() * shrink)
-        inverse = 1.0 / merged.pop().fold(Value.__add__)
-        for index, total in enumerate(merged):
-            (out + index * LANES).store(self.multiplier.narrow(total * inverse, self.dtype), self.dim - index * LANES)
+    def merge(self, tile: Tile, states: Pointer, following: Pointer) -> None:
+        """Adds the states of the next chunk to the tile's states so far."""
+        for row in loop(0, tile.height):
+            state, other = states + row * self.state_size, following + row * self.state_size
+            highs = state[self.highest_at], other[self.highest_at]
+            state[self.highest_at] = highest = maximum(*highs)
+            shrink, other_shrink = (exp2(high - highest) for high in highs)
+            for index in range(0, self.highest_at, LANES):
+                (state + index).store(fma((state + index).load(), shrink, (other + index).load() * other_shrink))
+
+    def finish(self, tile: Tile, states: Pointer, out: View) -> None:
+        """Writes the outputs of a tile whose chunks have all been merged."""
+        for row in loop(0, tile.height):
+            state, target = states + row * self.state_size, out.at(*tile.query(row))
+            inverse = 1.0 / (state + self.sum_at).load().fold(Value.__add__)
+            for index in range(0, self.dim, LANES):
+                output = self.multiplier.narrow((state + index).load() * inverse, self.dtype)
+                (target + index).store(output, self.dim - index)
 
     def _keys(self, page: Value, kv_head: Value) -> Pointer:
         return self.cache.at(page) + kv_head * (2 * self.half_page)
@@ -148,9 +156,8 @@ class Flash:
     def _softmax(
         self, scores: Pointer, count: Value, distance: Value, head: Value, weights: Pointer, state: Pointer
     ) -> None:
-        """Turns one query's products into weights, and rescales its state to match. `distance` is to the first key."""
-        before = state[self.highest_at]
-        highs = Variable(before.splat(LANES))
+        """Turns one query's products into weights, whose sum goes in its state. `distance` is to the first key."""
+        highs = Variable(ir.as_value(LOWEST).splat(LANES))
         distances = Variable(distance.to("i32") - ir.vector(range(LANES)))
         for token in loop(0, count * PAGE_TOKENS, LANES):
             score = self.scoring((scores + token).load(), distances, head)
@@ -159,10 +166,7 @@ class Flash:
             distances.set(distances - LANES)
 
         state[self.highest_at] = highest = highs.fold(maximum)
-        shrink = exp2(before - highest)
-        for index in range(0, self.sum_at, LANES):
-            (state + index).store((state + index).load() * shrink)
-        total = Variable((state + self.sum_at).load() * shrink)
+        total = Variable(zero())
         for token in loop(0, count * PAGE_TOKENS, LANES):
             weight = exp2((scores + token).load() - highest, degree=6 if self.dtype == torch.float32 else 4)
             (weights + token).store(self.multiplier.narrow(weight, weights.dtype))
@@ -179,13 +183,11 @@ class Flash:
                 (copy + token * self.dim + index).store(select(keep, values, 0), size - index)
 
     def _weigh(self, height: int, weights: Pointer, values: Pages, keys: Pages, count: Value, states: Pointer) -> None:
-        """Adds weights times values to the states. Prefetches the next chunk's keys."""
+        """Puts weights times values in the states. Prefetches the next chunk's keys."""
         for column, lanes in self._slabs(self.vectors * (2 if 2 * height <= self.tile_rows else 1)):
             sums = zero_tile(height, len(lanes))
-            for offset, total in _places(sums, self.state_size):
-                total.set((states + column + offset).load())
             for page in loop(0, count):
-                source, ahead = values(page) + column * self.depth, keys(page + CHUNK_PAGES) + column * PAGE_TOKENS
+                source, ahead = values(page) + column * self.depth, keys(page + count) + column * PAGE_TOKENS
                 for token in loop(0, PAGE_TOKENS, self.depth):
                     (ahead + token * sum(lanes)).prefetch(sum(lanes) * self.depth * self.dtype.itemsize)
                     places = [source + token * self.dim + v * LANES * self.depth for v in range(len(lanes))]

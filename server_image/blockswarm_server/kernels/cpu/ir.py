@@ -3,6 +3,8 @@
 Arithmetic on a `Value` emits an instruction. `loop`, `when` and `cases` emit control flow, and run their Python body
 once. Plain Python loops and lists therefore unroll, which is how a kernel keeps a tile of sums in registers.
 Scalar integers are i64 and floats are float32; Python numbers and scalars broadcast to the other operand's type.
+
+LLVM may neither reorder nor fuse float operations, so an expression rounds the same way wherever it is emitted.
 """
 
 import re
@@ -76,9 +78,9 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("this value is known only when the kernel runs: use `when` or `select`")
 
-    __add__ = __radd__ = _arithmetic("add", "fadd contract")
-    __mul__ = __rmul__ = _arithmetic("mul", "fmul contract")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub contract"), _arithmetic("sub", "fsub contract", swap=True)
+    __add__ = __radd__ = _arithmetic("add", "fadd")
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", swap=True)
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", swap=True)
     __floordiv__, __mod__ = _arithmetic("sdiv"), _arithmetic("srem")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr")
@@ -209,6 +211,14 @@ def select(condition: Value, a: Operand, b: Operand) -> Value:
     a, b = _alike(a, b)
     lanes = max(a.lanes, condition.lanes)
     return emit(a.kind, lanes, f"select {condition}, {a.splat(lanes)}, {b.splat(lanes)}")
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c` for floats, in one instruction on a CPU that has it."""
+    values = [as_value(operand, "float") for operand in (a, b, c)]
+    lanes = max(value.lanes for value in values)
+    name = f"llvm.fmuladd.v{lanes}f32" if lanes > 1 else "llvm.fmuladd.f32"
+    return call(name, *(value.splat(lanes) for value in values), returns="float", lanes=lanes)
 
 
 def minimum(a: Value, b: Operand) -> Value:

@@ -4,6 +4,9 @@ Rows are cut into blocks, and a block into tiles. Each thread takes an equal run
 divide the weights among the threads and many rows divide themselves. Codes are decoded in registers, and a group's
 scale is applied to its sums. While a thread's tiles pass over one panel they prefetch the next, each its share, so
 memory and arithmetic overlap at every row count.
+
+Each output is one running sum over its inputs, in order, so a row's result does not depend on the other rows. A tile of
+one or two rows has too few sums to keep the multiplier busy, so it takes two panels side by side.
 """
 
 from collections.abc import Callable, Iterable
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from blockswarm_server.kernels.cpu import ir, op
-from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, loop, maximum, minimum, select, share, when
+from blockswarm_server.kernels.cpu.ir import Value, Variable, ceil_div, fma, loop, maximum, minimum, select, share, when
 from blockswarm_server.kernels.cpu.machine import host
 from blockswarm_server.kernels.cpu.panels import UNIT, Layout, transpose_kernel
 from blockswarm_server.kernels.cpu.twelve import Twelve
@@ -24,7 +27,6 @@ from blockswarm_server.kernels.matrix import Matrix
 
 BLOCK_ROWS = 96  # rows that stay in the cache while the panels stream past
 LOOKAHEAD = 4096  # bytes that a lone tile prefetches ahead of itself
-CHAINS = 8  # independent sums that it takes to hide a multiply-add's latency
 
 
 class Packed(nn.Module):
@@ -116,36 +118,61 @@ def products(
     find: Callable[[Value], Run],
 ) -> None:
     """Multiplies `blocks` runs. `shape` has their rows in all, and their width."""
-    multiplier, tile_rows, (rows, width) = like.multiplier, like.multiplier.tile[0], shape
-    units, group_units, panels = ceil_div(width, UNIT), group // UNIT, ceil_div(outputs, like.columns)
+    multiplier, (rows, width), panels = like.multiplier, shape, ceil_div(outputs, like.columns)
     threads = minimum(frame.threads(), blocks * panels)
-    spaced = units * UNIT + 2 * LANES  # so that no two threads write to one cache line
+    spaced = ceil_div(width, UNIT) * UNIT + 2 * LANES  # so that no two threads write to one cache line
     copies = frame.scratch(multiplier.operand_dtype, threads, minimum(rows, BLOCK_ROWS), spaced)
 
-    for thread in ir.parallel(threads):
-        totals = Pointer.on_stack(torch.float32, tile_rows * like.columns)
-        start, stop = share(thread, threads, blocks * panels)
-        for block in loop(start // panels, ceil_div(stop, panels)):
-            run = find(block)
-            tiles, panel_bytes = ceil_div(run.rows, tile_rows), run.panel_bytes
-            for tile in loop(0, tiles):
-                first, end = share(tile, tiles, run.rows)
-                for row in loop(first, end):
-                    copy = copies.at(thread, first) + (row - first) * UNIT
-                    _copy_row(multiplier, run.source(row), width, copy, (end - first) * UNIT)
+    with frame.releasing_gil(rows * width * outputs, blocks * width * outputs):
+        for thread in ir.parallel(threads):
+            start, stop = share(thread, threads, blocks * panels)
+            for block in loop(start // panels, ceil_div(stop, panels)):
+                run = find(block)
+                own = maximum(start - block * panels, 0), minimum(stop - block * panels, panels)
+                _multiply_run(like, run, copies, thread, width, outputs, group, *own)
 
-            for panel in loop(maximum(start - block * panels, 0), minimum(stop - block * panels, panels)):
-                right, column = run.panels + panel * panel_bytes, panel * like.columns
-                for tile in loop(0, tiles):
-                    first, end = share(tile, tiles, run.rows)
-                    ahead = right + select(tiles > 1, panel_bytes + panel_bytes * tile // tiles, LOOKAHEAD)
-                    left = copies.at(thread, first)
-                    for layout in run.layouts():
-                        for height in ir.cases(end - first, tile_rows):
-                            _multiply(layout, height, left, right, run.strays, units, group_units, ahead, tiles, totals)
-                    for row in loop(first, end):
-                        source = totals + (row - first) * like.columns
-                        _store_row(like, source, run.target(row) + column, outputs - column)
+
+def _multiply_run(
+    like: Layout,
+    run: Run,
+    copies: op.View,
+    thread: Value,
+    width: Value,
+    outputs: Value,
+    group: Value,
+    low: Value,
+    high: Value,
+) -> None:
+    """A run's rows times its panels from `low` to `high`."""
+    tile_rows, panel_bytes = like.multiplier.tile[0], run.panel_bytes
+    tiles, units, group_units = ceil_div(run.rows, tile_rows), ceil_div(width, UNIT), group // UNIT
+    totals = Pointer.on_stack(torch.float32, tile_rows * like.columns)
+    for tile in loop(0, tiles):
+        first, end = share(tile, tiles, run.rows)
+        for row in loop(first, end):
+            copy = copies.at(thread, first) + (row - first) * UNIT
+            _copy_row(like.multiplier, run.source(row), width, copy, (end - first) * UNIT)
+
+    # Two rows of unquantized weights wait for memory, which serves one stream a little faster than two.
+    paired_rows = 1 if like.format == "none" else 2
+    # A pair of panels lies `turns` apart, so that each turn goes on reading where the last one stopped.
+    turns = ceil_div(high - low, select(run.rows <= paired_rows, 2, 1))
+    for panel in loop(low, low + turns):
+        count, right = ceil_div(high - panel, turns), run.panels + panel * panel_bytes
+        for tile in loop(0, tiles):
+            first, end = share(tile, tiles, run.rows)
+            ahead = select(tiles > 1, panel_bytes + panel_bytes * tile // tiles, ir.as_value(LOOKAHEAD) // count)
+            left = copies.at(thread, first)
+            for layout in run.layouts():
+                for height in ir.cases(end - first, tile_rows):
+                    for number in ir.cases(count, 2 if height <= paired_rows else 1):
+                        rights = [right + side * turns * panel_bytes for side in range(number)]
+                        _multiply(layout, height, left, rights, run.strays, units, group_units, ahead, tiles, totals)
+            for side in loop(0, count):
+                column = (panel + side * turns) * like.columns
+                for row in loop(first, end):
+                    source = totals + (side * (end - first) + row - first) * like.columns
+                    _store_row(like, source, run.target(row) + column, outputs - column)
 
 
 def _copy_row(multiplier: Multiplier, row: Pointer, width: Value, copy: Pointer, stride: Value) -> None:
@@ -166,40 +193,43 @@ def _multiply(
     layout: Layout,
     height: int,
     left: Pointer,
-    panel: Pointer,
+    panels: list[Pointer],
     strays: Pointer,
     units: Value,
     group_units: Value,
-    ahead: Pointer,
+    ahead: Value,
     tiles: Value,
     totals: Pointer,
 ) -> None:
-    """`height` rows times a panel, into `totals`. Prefetches from `ahead`, at a `tiles`th of the pace of its reads."""
-    multiplier, vectors = layout.multiplier, range(layout.multiplier.tile[1])
-    chains = max(1, min(4, CHAINS // (height * 2)))
-    read, prefetcher = Variable(0), Prefetcher(ahead, multiplier.cpu.streams_past_caches)
+    """`height` rows times each panel, into `totals`, which is [panels, height, columns].
+
+    It prefetches from `ahead` bytes into each panel, at a `tiles`th of the pace of its reads.
+    """
+    multiplier, vectors, read = layout.multiplier, range(layout.multiplier.tile[1]), Variable(0)
+    prefetcher = Prefetcher(*(panel + ahead for panel in panels), once=multiplier.cpu.streams_past_caches)
     pace = {size: ceil_div(ir.as_value(size), tiles) for size in (layout.header_bytes, layout.unit_bytes)}
 
-    def take(size: int) -> Pointer:
+    def take(size: int) -> list[Pointer]:
         prefetcher.fetch(size, pace[size])
-        here = panel + read
+        here = [panel + read for panel in panels]
         read.set(read + size)
         return here
 
     for first in loop(0, units, group_units):
-        header = take(layout.header_bytes)
-        legends = [layout.legend(header, vector) for vector in vectors]
-        sums = [zero_tile(height, len(vectors)) for _ in range(chains)]
+        headers = take(layout.header_bytes)
+        legends = [[layout.legend(header, vector) for vector in vectors] for header in headers]
+        sums = [zero_tile(height, len(vectors)) for _ in panels]
         for unit in loop(first, minimum(first + group_units, units)):
-            codes, inputs = take(layout.unit_bytes), left + unit * (height * UNIT)
-            for step, index in enumerate(range(0, UNIT, multiplier.depth)):
-                right = [layout.operand(codes, vector, index, legends[vector]) for vector in vectors]
-                multiplier.accumulate(sums[step % chains], inputs + index, UNIT, right)
-        for stray, right in layout.strays(panel, strays):
-            multiplier.accumulate(sums[0], left + (stray // UNIT * (height * UNIT) + stray % UNIT), UNIT, right)
-        for vector in vectors:
-            scales = layout.scales(header, vector)
-            for row in range(height):
-                total = sum((chain[row][vector] for chain in sums[1:]), start=sums[0][row][vector].get())
-                place = totals + (row * layout.columns + vector * LANES)
-                place.store(total if scales is None else total * scales + select(first > 0, place.load(), 0.0))
+            all_codes, inputs = take(layout.unit_bytes), left + unit * (height * UNIT)
+            for index in range(0, UNIT, multiplier.depth):
+                for codes, legend, tile in zip(all_codes, legends, sums, strict=True):
+                    right = [layout.operand(codes, vector, index, legend[vector]) for vector in vectors]
+                    multiplier.accumulate(tile, inputs + index, UNIT, right)
+        for side, (panel, header, tile) in enumerate(zip(panels, headers, sums, strict=True)):
+            for stray, right in layout.strays(panel, strays):
+                multiplier.accumulate(tile, left + (stray // UNIT * (height * UNIT) + stray % UNIT), UNIT, right)
+            for vector in vectors:
+                scales = layout.scales(header, vector)
+                for row in range(height):
+                    place, total = totals + ((side * height + row) * layout.columns + vector * LANES), tile[row][vector]
+                    place.store(total if scales is None else fma(total, scales, select(first > 0, place.load(), 0.0)))

@@ -2,6 +2,8 @@
 
 Rows are gathered by adapter into tiles, so that one read of its weights serves several. The products read those
 weights in strides, which memory serves slowly, so a tile also prefetches the next tile's adapter, in order.
+
+A sum's order is the same in a tile of any height, and the zeros that pad an adapter's rank leave it as it is.
 """
 
 from functools import partial
@@ -9,38 +11,40 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from blockswarm_server.kernels.cpu import op
-from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, loop, minimum, parallel, share, when
+from blockswarm_server.kernels.cpu import ir, op
+from blockswarm_server.kernels.cpu.ir import Value, Variable, cases, fma, loop, minimum, parallel, share, when
 from blockswarm_server.kernels.cpu.machine import host
-from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero, zero_tile
+from blockswarm_server.kernels.cpu.vectors import LANES, Multiplier, Pointer, Prefetcher, zero_tile
 
 LOOKAHEAD = 256  # columns of `up`
 
 
-def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
+def adapt(x: Tensor, base: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
     count, parts, rank, width = down.shape
-    if {down.dtype, up.dtype} != {x.dtype} or slots.dtype != torch.int32:
+    if {base.dtype, down.dtype, up.dtype} != {x.dtype} or slots.dtype != torch.int32:
         raise ValueError("adapters need the dtype of their input, and int32 slots")
     if x.shape != (slots.shape[0], width) or up.shape != (count, rank, bounds[-1]):
         raise ValueError(f"adapters {down.shape} and {up.shape} do not fit rows {x.shape} and columns {bounds}")
+    if base.shape != (x.shape[0], bounds[-1]):
+        raise ValueError(f"the product {base.shape} does not fit rows {x.shape} and columns {bounds}")
     if len(bounds) != parts + 1 or bounds[0] or list(bounds) != sorted(bounds):
         raise ValueError(f"{bounds} do not divide the columns into {parts} parts")
-    return _op(x.dtype)(*map(op.unit_stride, (x, down, up, slots)), bounds)
+    return _op(x.dtype)(*map(op.unit_stride, (x, base, down, up, slots)), bounds)
 
 
 @op.once
 def _op(dtype: torch.dtype) -> op.Op:
     return op.define(
         f"adapt_{op.name_of(dtype)}",
-        "(Tensor x, Tensor down, Tensor up, Tensor slots, int[] bounds) -> Tensor",
+        "(Tensor x, Tensor base, Tensor down, Tensor up, Tensor slots, int[] bounds) -> Tensor",
         partial(kernel, Multiplier.best(host(), dtype)),
-        lambda x, down, up, slots, bounds: x.new_empty(x.shape[0], up.shape[2]),
+        lambda x, base, *others: x.new_empty(base.shape),
     )
 
 
 def kernel(multiplier: Multiplier, frame: op.Frame) -> None:
     dtype, side = multiplier.dtype, 2 * multiplier.tile[1]  # both products use square tiles
-    x, down, up = frame.tensor(dtype, 2), frame.tensor(dtype, 4), frame.tensor(dtype, 3)
+    x, base, down, up = (frame.tensor(dtype, dimensions) for dimensions in (2, 2, 4, 3))
     slots = frame.tensor(torch.int32, 1).data
     (rows, width), (count, parts, rank, _), outputs = x.shape, down.shape, up.shape[2]
     bounds = frame.integers(parts + 1)
@@ -49,22 +53,21 @@ def kernel(multiplier: Multiplier, frame: op.Frame) -> None:
     for row in loop(0, rows):
         frame.refuse(slots[row] >= count, "a row names an adapter slot that does not exist")
         with when(slots[row] < 0):
-            for column in loop(0, outputs, LANES):
-                (out.at(row) + column).store(multiplier.narrow(zero(), dtype), outputs - column)
+            ir.call("memcpy", out.at(row).address, base.at(row).address, outputs * dtype.itemsize, returns="ptr")
 
     tiles = frame.scratch(torch.int64, rows, 1 + side)
     used = _gather(slots, rows, count, side, tiles)
     threads = minimum(frame.threads(), used)
     hidden = frame.scratch(torch.float32, threads, side, rank + LANES)  # with a cache line between threads
 
-    for thread in parallel(threads):
+    def work(thread: Value) -> None:
         start, stop = share(thread, threads, used)
         for tile in loop(start, stop):
             slot, following = slots[tiles.at(tile)[1]], slots[tiles.at(minimum(tile + 1, stop - 1))[1]]
             next_down, next_up = Prefetcher(down.at(following)), Prefetcher(up.at(following))
             for height in cases(tiles.at(tile)[0], side):
                 members = [tiles.at(tile)[1 + index] for index in range(height)]
-                inputs, places = [x.at(row) for row in members], [out.at(row) for row in members]
+                inputs, bases, places = ([tensor.at(row) for row in members] for tensor in (x, base, out))
                 between = [hidden.at(thread, index) for index in range(height)]
                 for part in loop(0, parts):
                     for first in loop(0, rank, side):
@@ -74,7 +77,12 @@ def kernel(multiplier: Multiplier, frame: op.Frame) -> None:
                             for line, value in zip(lines, values, strict=True):
                                 place[line] = value
                     columns = bounds[part], bounds[part + 1]
-                    _expand(multiplier, between, up, slot, columns, places, side, next_up)
+                    _expand(multiplier, between, up, slot, columns, bases, places, side, next_up)
+
+    weights = rank * (parts * width + outputs)
+    with frame.releasing_gil(rows * weights, used * weights):
+        for thread in parallel(threads):
+            work(thread)
 
 
 def _gather(slots: Pointer, rows: Value, count: Value, side: int, tiles: op.View) -> Value:
@@ -121,11 +129,12 @@ def _expand(
     up: op.View,
     slot: Value,
     columns: tuple[Value, Value],
+    base: list[Pointer],
     out: list[Pointer],
     side: int,
     ahead: Prefetcher,
 ) -> None:
-    """`out[row][columns] = hidden[row] @ up[slot, :, columns]`."""
+    """`out[row][columns] = base[row][columns] + hidden[row] @ up[slot, :, columns]`."""
 
     def step(column: Value, vectors: int, count: Value | None) -> None:
         sums = zero_tile(len(hidden), vectors)
@@ -136,10 +145,11 @@ def _expand(
             right = [(source + vector * LANES).floats(count=count) for vector in range(vectors)]
             for totals, row in zip(sums, hidden, strict=True):
                 for total, operand in zip(totals, right, strict=True):
-                    total.set(total + operand * row[line])
-        for totals, row in zip(sums, out, strict=True):
+                    total.set(fma(operand, row[line], total))
+        for totals, before, row in zip(sums, base, out, strict=True):
             for vector, total in enumerate(totals):
-                (row + column + vector * LANES).store(multiplier.narrow(total, row.dtype), count)
+                at = column + vector * LANES
+                (row + at).store(multiplier.narrow((before + at).floats(count=count) + total, row.dtype), count)
 
     start, end = columns
     whole = end - (end - start) % (side * LANES)

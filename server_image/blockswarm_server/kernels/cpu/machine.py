@@ -71,7 +71,7 @@ def build(source: str, cpu: Cpu) -> bytes:
 
 
 def load(source: str, symbols: dict[str, int]) -> llvm.ExecutionEngine:
-    """Links the module against `symbols`, torch and its OpenMP. Its code lives as long as the engine."""
+    """Links the module against `symbols`, Python, torch and its OpenMP. Its code lives as long as the engine."""
     code = _cached(source, host())
     imports = re.findall(r"^declare \S+ @(\w*torch\w+|omp_\w+)", source, re.MULTILINE)
     found = {name: ctypes.c_void_p.from_buffer(libtorch()[name]).value or 0 for name in imports}

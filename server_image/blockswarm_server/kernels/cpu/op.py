@@ -1,13 +1,16 @@
 """Registers a kernel as a torch op through libtorch's stable C interface.
 
-The dispatcher calls the machine code directly, so a call runs no Python and holds no GIL, and its threads are torch's
-or the crew's.
+The dispatcher calls the machine code directly, so a call runs no Python, and its threads are torch's or the crew's.
+
+torch releases the GIL around an eager call, but not around a compiled block. A server's heartbeats need it, so a kernel
+that has long work releases the GIL itself. Short work keeps it, since a busy thread could be slow to give it back.
 """
 
 import ctypes
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -16,11 +19,13 @@ import torch
 
 from blockswarm_server.kernels.cpu import ir, machine
 from blockswarm_server.kernels.cpu.crew import crew
-from blockswarm_server.kernels.cpu.ir import Value, when
+from blockswarm_server.kernels.cpu.ir import Value, Variable, when
 from blockswarm_server.kernels.cpu.vectors import Pointer
 
 NAMESPACE = "blockswarm_cpu"
 ABI_VERSION = 2 << 56 | 11 << 48  # torch 2.11's
+LONG_WORK = 2**30  # multiply-adds, which take a core between 5 and 100 ms
+READ_COST = 16  # reading a number from memory takes about as long as this many multiply-adds
 
 Op = Callable[..., torch.Tensor]
 P = ParamSpec("P")
@@ -79,6 +84,16 @@ class Frame:
 
     def threads(self) -> Value:
         return _output("crew_threads", kind="i32").to("i64")
+
+    @contextmanager
+    def releasing_gil(self, multiply_adds: Value, reads: Value) -> Iterator[None]:
+        """Lets Python's other threads run during the body, if that is long work. The body must not call `refuse`."""
+        state = Variable(0)
+        with when(multiply_adds + READ_COST * reads >= LONG_WORK), when(ir.call("PyGILState_Check") > 0):
+            state.set(ir.call("PyEval_SaveThread", returns="i64"))
+        yield
+        with when(~state.equals(0)):
+            ir.call("PyEval_RestoreThread", state.get(), returns="void")
 
     def refuse(self, condition: Value, message: str) -> None:
         """Raises a RuntimeError in the caller. Not for use in a parallel loop."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from blockswarm_server.kernels.cpu import ir
-from blockswarm_server.kernels.cpu.ir import Value, Variable, select, when
+from blockswarm_server.kernels.cpu.ir import Value, Variable, fma, select, when
 from blockswarm_server.kernels.cpu.machine import Cpu
 
 LANES = 16
@@ -101,13 +101,14 @@ class Pointer:
 
 
 class Prefetcher:
-    """Walks through memory from `start`, a little at each step of a loop."""
+    """Walks through memory from each of `starts`, a little at each step of a loop."""
 
-    def __init__(self, start: Pointer, once: bool = False) -> None:
-        self._start, self._offset, self._once = start.view(torch.uint8), Variable(0), once
+    def __init__(self, *starts: Pointer, once: bool = False) -> None:
+        self._starts, self._offset, self._once = [start.view(torch.uint8) for start in starts], Variable(0), once
 
     def fetch(self, size: int, advance: Value | None = None) -> None:
-        (self._start + self._offset).prefetch(size, self._once)
+        for start in self._starts:
+            (start + self._offset).prefetch(size, self._once)
         self._offset.set(self._offset + (size if advance is None else advance))
 
 
@@ -152,7 +153,7 @@ class Multiplier:
 
     def multiply_add(self, total: Variable, a: Value, b: Value) -> None:
         if self.depth == 1:
-            total.set(total + a * b)
+            total.set(fma(a, b, total))
         else:
             name = "llvm.x86.avx512bf16.dpbf16ps.512"
             total.set(ir.call(name, total, a.view("bfloat"), b.view("bfloat"), returns="float", lanes=LANES))
@@ -228,7 +229,7 @@ def exp2(x: Value, degree: int = 6) -> Value:
     terms = [math.log(2) ** power / math.factorial(power) for power in range(degree + 1)]
     series = ir.as_value(terms.pop())
     for term in reversed(terms):
-        series = series * fraction + term
+        series = fma(series, fraction, term)
     return series * (shifted.view("i32") << 23).view("float")
 
 

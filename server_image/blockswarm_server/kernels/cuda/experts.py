@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from blockswarm_server.kernels.cuda.card import card_of
 from blockswarm_server.kernels.cuda.linear import Packed, scale_run, tile_product
+from blockswarm_server.kernels.mixed import group_by_format
 
 
 @triton.jit(do_not_specialize=["choices", "count"])
@@ -97,7 +98,5 @@ class Group(nn.Module):
         return multiply_chosen(x, choices, self.codes, self.scales, self.zeros, self.levels, self.format, self.group)
 
 
-def group(packed: Sequence[Packed]) -> nn.Module | None:
-    """As `reference.group`. A checkpoint may have left some experts unquantized."""
-    kinds = {(expert.format, expert.group, expert.zeros is None) for expert in packed}
-    return Group(packed) if len(kinds) == 1 else None
+def group(packed: Sequence[Packed]) -> nn.Module:
+    return group_by_format(packed, lambda expert: (expert.format, expert.group, expert.zeros is None), Group)

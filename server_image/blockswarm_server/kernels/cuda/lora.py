@@ -45,7 +45,7 @@ def _expand(
 
 
 @torch.library.custom_op("blockswarm_cuda::adapt", mutates_args=())
-def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
+def adapt(x: Tensor, base: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
     """As `reference.adapt`."""
     rows, (_, parts, rank, _), width = len(x), down.shape, up.shape[-1]
     low, out = F.linear(x, down.flatten(0, 2)), x.new_empty(rows, width)
@@ -55,9 +55,9 @@ def adapt(x: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor)
             low, up, slots, out, rows, low.stride(0), rank, part, parts, start, end, width,
             BLOCK_ROWS, BLOCK_RANK, BLOCK_OUT,
         )  # fmt: skip
-    return out
+    return base + out
 
 
 @adapt.register_fake
-def _(x: Tensor, down: Tensor, up: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape[0], up.shape[-1])
+def _(x: Tensor, base: Tensor, *_: object) -> Tensor:
+    return x.new_empty(base.shape)

@@ -1,0 +1,44 @@
+"""A mixture whose experts are in several formats, as when a checkpoint leaves some of them unquantized."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+M = TypeVar("M", bound=nn.Module)
+
+NO_EXPERT = -1  # a choice that a group skips; its row of the output may hold anything
+
+
+def group_by_format(
+    packed: Sequence[M], format_of: Callable[[M], Hashable], group: Callable[[Sequence[M]], nn.Module]
+) -> nn.Module:
+    """As `reference.group`, from a `group` that takes matrices of one format."""
+    members: dict[Hashable, list[int]] = defaultdict(list)
+    for expert, matrix in enumerate(packed):
+        members[format_of(matrix)].append(expert)
+    groups = [group([packed[expert] for expert in experts]) for experts in members.values()]
+    return groups[0] if len(groups) == 1 else Mixed(groups, list(members.values()))
+
+
+class Mixed(nn.Module):
+    """Each group computes the choices that are its own."""
+
+    places: Tensor  # [groups, experts]: an expert's number in its own group, and NO_EXPERT in the others
+
+    def __init__(self, groups: list[nn.Module], members: list[list[int]]) -> None:
+        super().__init__()
+        self.groups = nn.ModuleList(groups)
+        places = torch.full((len(groups), sum(map(len, members))), NO_EXPERT)
+        for line, experts in zip(places, members, strict=True):
+            line[experts] = torch.arange(len(experts))
+        self.register_buffer("places", places.to(next(groups[0].buffers()).device))
+
+    def forward(self, x: Tensor, choices: Tensor) -> Tensor:
+        own = [places[choices] for places in self.places]
+        out, *others = (group(x, chosen) for group, chosen in zip(self.groups, own, strict=True))
+        for other, chosen in zip(others, own[1:], strict=True):
+            out = torch.where(chosen.reshape(-1, 1) == NO_EXPERT, out, other)
+        return out

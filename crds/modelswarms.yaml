@@ -151,7 +151,7 @@ spec:
                         maxLength: 255
                         minLength: 1
                         type: string
-                        description: The column that holds texts or conversations. By default "messages", or else "text".
+                        description: The column that holds texts or conversations. By default the records' layout is recognised.
                       samples:
                         description: How many samples to calibrate on. Up to 32 more are held out, to measure perplexity.
                         maximum: 65536

@@ -46,6 +46,8 @@ QUANTIZATION_FILES = {
     "quantization_map.json": "Quanto",
 }
 SIDE_FILES = (*QUANTIZATION_FILES, ADAPTER_CONFIG)
+# Calibration writes only the text model of a multimodal one, and keeps the whole one's config under this key.
+SOURCE_CONFIG = "calibrated_from_config"
 
 
 class Checkpoint:
@@ -67,12 +69,15 @@ class Checkpoint:
         paths = (path for pattern in DESCRIPTIONS for path in sorted(self.folder.glob(pattern)))
         return {path.name: path for path in paths if path.is_file()}
 
-    def skeleton(self, dtype: torch.dtype, auto_class: Any = AutoModelForCausalLM, **options: Any) -> Any:
-        """The stock model with its weights on the meta device, and its computed buffers, such as rope's, real."""
-        config = deepcopy(self.config)
+    def skeleton(self, dtype: torch.dtype, whole: bool = False, **options: Any) -> Any:
+        """The stock model with its weights on the meta device, and its computed buffers, such as rope's, real.
+
+        Of a multimodal model it is the text model alone, unless `whole`.
+        """
+        config = deepcopy(self.whole_config if whole else self.config)
         vars(config).pop("quantization_config", None)
         with self._reading("config.json"), torch.device("meta"):
-            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False, **options)
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
         for module in model.modules():
             computed = [name for name in module._non_persistent_buffers_set if getattr(module, name) is not None]
             for name in computed:

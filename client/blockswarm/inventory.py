@@ -38,10 +38,8 @@ QUANTIZATION_TENSORS: dict[str, dict[str, tuple[str, ...]]] = {
 SCALES = {"compressed-tensors": "weight_scale", "bitsandbytes": "weight.absmax"}
 
 # Modules beside the text model, which the next token does not depend on: those for images, and heads for other tasks.
-OTHER_MODULES = (
-    *("vision_tower", "multi_modal_projector"),
-    *("score", "classifier", "qa_outputs", "v_head", "multiple_choice_head", "mtp", "medusa_head"),
-)
+VISION_MODULES = ("vision_tower", "multi_modal_projector")
+OTHER_HEADS = ("score", "classifier", "qa_outputs", "v_head", "multiple_choice_head", "mtp", "medusa_head")
 _UNUSED = re.compile(
     r"""(
         \.rotary_emb\w*\.\w+ | \.attn\.(masked_)?bias | \.position_ids  # buffers that transformers now computes
@@ -67,16 +65,16 @@ def stock_name(key: str, prefix: str) -> str:
 
 def is_beside_text_model(name: str) -> bool:
     """Takes a name that `stock_name` gave."""
-    return name.split(".")[1] in OTHER_MODULES
+    return name.split(".")[1] in (*VISION_MODULES, *OTHER_HEADS)
 
 
 def name_of(model: nn.Module, part: nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is part)
 
 
-def blocks_name(model: nn.Module) -> str:
+def blocks_name(model: Any) -> str:
     """The name of a stock model's list of blocks."""
-    return next(name for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    return name_of(model, next(part for part in model.get_decoder().modules() if isinstance(part, nn.ModuleList)))
 
 
 def quantization_method(config: Any) -> str | None:

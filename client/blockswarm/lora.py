@@ -14,16 +14,19 @@ from blockswarm.protocol import Lora
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _SCALE = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
-_SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
+_SHOWN_BY_TENSORS = {
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    *("modules_to_save", "bias", "ensure_weight_tying"),
+}
 _NO_EFFECT_ON_OUTPUT = {
     *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
-    *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
+    *("lora_dropout", "runtime_config", "megatron_core", "qalora_group_size", "merge_weights"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),  # of `init_lora_weights`
 }
 # The other initialisations also change the base model's weights.
 _ALLOWED_VALUES: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
 }
 
 

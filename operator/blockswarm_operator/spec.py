@@ -88,7 +88,7 @@ class Calibration(Section):
     split: str = Field(default="train", min_length=1, max_length=255)
     """Which split of a hub data set to read."""
     column: str | None = Field(default=None, min_length=1, max_length=255)
-    """The column that holds texts or conversations. By default "messages", or else "text"."""
+    """The column that holds texts or conversations. By default the records' layout is recognised."""
     samples: int = Field(default=512, ge=1, le=65536)
     """How many samples to calibrate on. Up to 32 more are held out, to measure perplexity."""
     sequence_length: int = Field(default=2048, ge=2, le=32768)

@@ -88,7 +88,7 @@ def test_a_cell_may_hold_a_long_text(save):
 
 def test_a_conversation_is_the_same_whatever_its_line_ends_and_accents(save):
     saved = json.dumps({"messages": [{"role": "user", "content": "  Two\r\nlines, cafe\u0301\r\n"}]})
-    assert read(save("chat.jsonl", saved)) == [[{"role": "user", "content": f"  {TEXTS[1]}\n"}]]
+    assert read(save("chat.jsonl", saved))[0].messages == [{"role": "user", "content": f"  {TEXTS[1]}\n"}]
 
 
 def test_parquet_with_a_column_of_another_name(tmp_path):
@@ -128,9 +128,9 @@ WRONG = {
     "stray quote.tsv": ('id\ttext\n1\t"Open\n2\tSay "hi" now\n', "line 2: .* or a quote in double quotes"),
     "open quote.csv": ('text\nOne\n"Two\nThree\nFour\n', "line 3: unexpected end"),
     "headless.csv": ("1,One\n2,Two\n", "no header with a column 'text'"),
-    "other column.jsonl": ('{"body": "One"}', "record 1 has no 'messages' or 'text', only body"),
+    "other column.jsonl": ('{"body": "One"}', "record 1 has no 'messages' or 'text' or .*, only body"),
     "numbers.jsonl": ('{"text": 1}', "record 1 is neither a text nor a list of messages"),
-    "no roles.jsonl": ('{"messages": [{"from": "human", "value": "Hi"}]}', "each with a role and a content"),
+    "no roles.jsonl": ('{"messages": [{"content": "Hi"}]}', "each with a role and a content"),
     "no contents.jsonl": ('{"messages": [{"role": "user", "text": "Hi"}]}', "each with a role and a content"),
     "cut short.jsonl": (LINES + '{"text": "On', "cut short.jsonl, line 6: Unterminated string"),
     "no colon.json": ('[\n{"text": "One"},\n{"text" "Two"}\n]', "no colon.json, line 3: Expecting ':'"),

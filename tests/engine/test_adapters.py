@@ -66,7 +66,7 @@ async def test_replacing_an_adapter_leaves_open_sessions_on_the_old_one(tiny_lla
     ("options", "named"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["lm_head"]}, "lm_head.weight"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens"),
         ({"target_modules": ["lm_head"]}, "lm_head"),
@@ -114,4 +114,6 @@ def test_every_option_of_peft_is_refused_unless_it_is_known_to_be_honoured(tmp_p
     assert accepted - compared_with_peft == {
         *("task_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"),
         *("layers_pattern", "runtime_config", "megatron_core", "qalora_group_size", "eva_config"),
+        *("loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+        *("modules_to_save", "bias", "ensure_weight_tying"),  # what these change is refused by its tensors
     }

@@ -12,7 +12,7 @@ def peft_adapter(model, folder, seed=0, **options):
     random = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in adapted.named_parameters():
-            if "lora_" in name:
+            if "lora_" in name or "modules_to_save" in name:
                 weight.copy_(0.05 * torch.randn(weight.shape, generator=random))
     adapted.save_pretrained(folder)
     return adapted

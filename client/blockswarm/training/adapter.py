@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Collection
 from copy import deepcopy
 from os import PathLike
 from pathlib import Path
@@ -14,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from blockswarm.arrays import Array
-from blockswarm.checkpoint import Checkpoint
+from blockswarm.checkpoint import SOURCE_CONFIG, Checkpoint
 from blockswarm.errors import SwarmError
-from blockswarm.inventory import blocks_name
+from blockswarm.inventory import VISION_MODULES, blocks_name
 from blockswarm.lora import CONFIG, WEIGHTS, check_options
 from blockswarm.protocol import Lora
 
@@ -65,12 +67,20 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
     if not isinstance(config, peft.LoraConfig):
         raise SwarmError(f"an adapter is made from a peft.LoraConfig, not from a {type(config).__name__}")
     _check_trainable(_as_saved(config))
-    if config.init_lora_weights == "eva":
-        raise SwarmError("the LoRA option init_lora_weights='eva' is not supported: it needs the model's activations")
+    if config.init_lora_weights in ("eva", "mica"):
+        option = f"the LoRA option init_lora_weights={config.init_lora_weights!r}"
+        raise SwarmError(f"{option} is not supported: it needs the model's activations or weights")
+    served = json.loads(swarm.config())
     with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(swarm.config())
-        model = Checkpoint(folder).skeleton(torch.float32)
-    blocks, config = blocks_name(model), deepcopy(config)
+        Path(folder, "config.json").write_text(json.dumps(served.get(SOURCE_CONFIG, served)))
+        checkpoint = Checkpoint(folder)
+    # PEFT matches an adapter's tensors by name, and a multimodal model gives its text model's layers longer names.
+    model, config = checkpoint.skeleton(torch.float32, whole=True), deepcopy(config)
+    blocks = blocks_name(model)
+    if checkpoint.whole_config is not checkpoint.config:
+        config.exclude_modules = _also_excluding_vision(config.exclude_modules)
+        defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING  # which lists only the text model
+        config.target_modules = config.target_modules or set(defaults[checkpoint.config.model_type])
     try:
         peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     except ValueError as error:
@@ -86,11 +96,19 @@ def new_adapter(swarm: Swarm, config: Any) -> Adapter:
                 linear.to_empty(device="cpu").reset_parameters()
             if config.init_lora_weights == "orthogonal":
                 layer.orthogonal_init("default")
+            elif config.init_lora_weights == "nora":
+                layer.nora_init("default")
             else:
                 layer.reset_lora_parameters("default", config.init_lora_weights)
             tensors |= {f"base_model.model.{name}.{side}.weight": linear.weight for side, linear in sides.items()}
-    config.base_model_name_or_path = swarm.info().name
+    config.base_model_name_or_path = served["calibrated_from"][0] if SOURCE_CONFIG in served else swarm.info().name
     return Adapter(_as_saved(config), tensors)
+
+
+def _also_excluding_vision(excluded: str | Collection[str] | None) -> str:
+    """As a regular expression. Names such as q_proj occur in the vision tower too, which no text trains."""
+    own = [excluded] if isinstance(excluded, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(excluded or ())]
+    return "|".join([*own, rf".*\.({'|'.join(VISION_MODULES)})\..*"])
 
 
 def _as_saved(config: Any) -> dict[str, Any]:
@@ -99,5 +117,6 @@ def _as_saved(config: Any) -> dict[str, Any]:
 
 def _check_trainable(config: dict[str, Any]) -> None:
     check_options(config)
-    if config.get("lora_dropout"):
-        raise SwarmError(f"the LoRA option lora_dropout={config['lora_dropout']} is not supported in training; use 0")
+    for option, unset in {"lora_dropout": 0, "modules_to_save": None, "bias": "none"}.items():
+        if (value := config.get(option)) and value != unset:
+            raise SwarmError(f"the LoRA option {option}={value!r} is not supported in training; use {unset!r}")

@@ -8,9 +8,9 @@ import csv
 import glob
 import gzip
 import json
+import logging
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 from typing import IO, Any
@@ -19,10 +19,9 @@ import datasets
 
 from blockswarm.errors import SwarmError
 from blockswarm_operator.control import CalibrationSettings
+from blockswarm_server.calibration.records import COLUMNS, ENCODING_ADVICE, Document, Record, find_column, read_record
 
-Row = dict[str, Any]
-Conversation = list[dict[str, Any]]
-Document = str | Conversation
+log = logging.getLogger(__name__)
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst", ".raw", ""), "text"),
@@ -35,23 +34,20 @@ HUB_ROWS_A_SAMPLE = 50  # a hub data set may be terabytes, so only its start is 
 HEADER_LINES = 20  # a title may stand above a table
 ENCODING = "utf-8-sig"
 
-_ADVICE = "save it as UTF-8 text"
 _NO_SPACE = re.compile(r"\S")
-_NO_CHARACTER = re.compile(r"[\0\ud800-\udfff]")  # as in UTF-16 and binary files, or half of a JSON escape
 
 
 def read_documents(settings: CalibrationSettings) -> Iterator[Document]:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # or reading a local file makes a request
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # it logs what it then raises
-    columns = [settings.column] if settings.column else ["messages", "text"]
-    path = Path(settings.dataset)
+    path, column = Path(settings.dataset), settings.column
     if path.exists():
         for file in _files(path):
-            yield from _documents(str(file), _file_rows(file, columns), columns)
+            yield from _documents(str(file), _file_rows(file, column), column)
     elif path.is_absolute() or (path.suffix and _kind(path)):
         raise SwarmError(f"there is no file or folder {path}", "not_found")
     else:
-        yield from _documents(f"the hub data set {settings.dataset}", _hub_rows(settings), columns)
+        yield from _documents(f"the hub data set {settings.dataset}", _hub_rows(settings), column)
 
 
 def _kind(file: Path) -> str | None:
@@ -75,22 +71,22 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _hub_rows(settings: CalibrationSettings) -> Iterator[Row]:
+def _hub_rows(settings: CalibrationSettings) -> Iterator[Record]:
     rows = datasets.load_dataset(settings.dataset, settings.subset, split=settings.split, streaming=True)
     yield from islice(rows, HUB_ROWS_A_SAMPLE * settings.samples)
 
 
-def _file_rows(file: Path, columns: list[str]) -> Iterator[Row]:
+def _file_rows(file: Path, column: str | None) -> Iterator[Record]:
     if not file.stat().st_size:
         return
     match _kind(file):
         case "text":
             with _open(file) as text:
-                yield {columns[-1]: text.read()}
+                yield {column or "text": text.read()}
         case "json":
-            yield from (value if isinstance(value, dict) else {columns[-1]: value} for value in _json_values(file))
+            yield from (value if isinstance(value, dict) else {column or "text": value} for value in _json_values(file))
         case "csv":
-            yield from _table_rows(file, columns[-1])
+            yield from _table_rows(file, column)
         case "parquet":
             yield from datasets.load_dataset(
                 "parquet", data_files=glob.escape(str(file)), split="train", streaming=True
@@ -119,7 +115,7 @@ def _json_values(file: Path) -> Iterator[Any]:
                     yield from value if isinstance(value, list) else [value]
 
 
-def _table_rows(file: Path, column: str) -> Iterator[Row]:
+def _table_rows(file: Path, column: str | None) -> Iterator[Record]:
     """Quotes are read strictly, or a stray one would swallow the rows after it."""
     csv.field_size_limit(2**31 - 1)
     above, separator, names = _header(file, column)
@@ -138,19 +134,20 @@ def _table_rows(file: Path, column: str) -> Iterator[Row]:
             raise SwarmError(f"{file}, line {line}: {error}; {advice}") from None
 
 
-def _header(file: Path, column: str) -> tuple[int, str, list[str]]:
+def _header(file: Path, column: str | None) -> tuple[int, str, list[str]]:
     """The index, the separator and the cells of a table's first line that names the column."""
     with _open(file) as text:
         lines = list(islice(text, HEADER_LINES))
-    headers = [
-        (index, separator, names)
-        for index, line in enumerate(lines)
-        for separator in ("\t,;|" if ".tsv" in file.name.lower() else ",;\t|")
-        if _column(names := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []), column)
-    ]
-    if not headers:
-        raise SwarmError(f"{file} has no header with a column {column!r}; name the text's column in `column`")
-    return min(headers, key=lambda header: _may_be_title(header[-1]))
+    for wanted in [column] if column else ["text", *COLUMNS]:
+        headers = [
+            (index, separator, names)
+            for index, line in enumerate(lines)
+            for separator in ("\t,;|" if ".tsv" in file.name.lower() else ",;\t|")
+            if find_column(names := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []), wanted)
+        ]
+        if headers:
+            return min(headers, key=lambda header: _may_be_title(header[-1]))
+    raise SwarmError(f"{file} has no header with a column {column or 'text'!r}; name the text's column in `column`")
 
 
 def _may_be_title(cells: list[str]) -> bool:
@@ -158,45 +155,26 @@ def _may_be_title(cells: list[str]) -> bool:
     return len(cells) > 1 and not any(cells[1:])
 
 
-def _column(names: Iterable[str], wanted: str) -> str | None:
-    return next((name for name in names if name.strip().lower() == wanted.strip().lower()), None)
-
-
-def _documents(source: str, rows: Iterator[Row], columns: list[str]) -> Iterator[Document]:
+def _documents(source: str, rows: Iterator[Record], column: str | None) -> Iterator[Document]:
+    """A later record without the column is passed over, as JSON leaves out what is empty."""
+    passed_over = []
     try:
         for number, row in enumerate(rows, 1):
             place = f"{source}, record {number}"
-            names = [name for column in columns if (name := _column(row, column))]
-            if not names and number == 1:
-                wanted, found = " or ".join(map(repr, columns)), ", ".join(row)
-                raise SwarmError(f"{place} has no {wanted}, only {found:.200}; name the one to use in `column`")
-            value = next((row[name] for name in names if row[name]), "")
-            if document := _text(value, place).strip() if isinstance(value, str) else _conversation(value, place):
+            if document := read_record(row, column, place):
                 yield document
+            elif document is None:
+                if number == 1:
+                    wanted, found = " or ".join(map(repr, [column] if column else COLUMNS)), ", ".join(row)
+                    raise SwarmError(f"{place} has no {wanted}, only {found:.200}; name the one to use in `column`")
+                passed_over.append(number)
     except SwarmError:
         raise
     except UnicodeError as error:
-        raise SwarmError(f"cannot read {source}: {error}; {_ADVICE}") from None
+        raise SwarmError(f"cannot read {source}: {error}; {ENCODING_ADVICE}") from None
     except Exception as error:  # each reader has exceptions of its own
         cause = " ".join(str(error).split()) or type(error).__name__
         raise SwarmError(f"cannot read {source}: {cause:.400}") from None
-
-
-def _text(text: str, place: str) -> str:
-    if found := _NO_CHARACTER.search(text):
-        raise SwarmError(f"{place} holds {found[0]!r}, which is no character; {_ADVICE}")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def _is_message(turn: Any) -> bool:
-    return isinstance(turn, dict) and bool(turn.get("role")) and ("content" in turn or "tool_calls" in turn)
-
-
-def _conversation(value: Any, place: str) -> Conversation:
-    if not (isinstance(value, list) and all(map(_is_message, value))):
-        raise SwarmError(f"{place} is neither a text nor a list of messages, each with a role and a content")
-    turns = [{"content": ""} | {key: part for key, part in turn.items() if part is not None} for turn in value]
-    for turn in turns:
-        if isinstance(turn["content"], str):
-            turn["content"] = _text(turn["content"], place)
-    return turns
+    if passed_over:
+        message = "Warning: %s, record %d has no column to read; records left out for that: %d"
+        log.warning(message, source, passed_over[0], len(passed_over))

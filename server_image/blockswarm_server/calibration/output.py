@@ -23,7 +23,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from blockswarm.checkpoint import DESCRIPTIONS
+from blockswarm.checkpoint import DESCRIPTIONS, SOURCE_CONFIG
 from blockswarm.errors import SwarmError
 from blockswarm.shards import INDEX
 from blockswarm_server.calibration.gptq import Scheme
@@ -107,6 +107,8 @@ class Output:
         config = deepcopy(checkpoint.config)
         config.dtype, config.architectures = self._scheme.dtype, [type(self._architecture.skeleton).__name__]
         added = {"quantization_config": self._quantization, "calibrated_from": [checkpoint.name, checkpoint.commit]}
+        if checkpoint.whole_config is not checkpoint.config:
+            added[SOURCE_CONFIG] = json.loads((checkpoint.folder / CONFIG).read_bytes())
         self._write_json(CONFIG, json.loads(config.to_json_string()) | added)
 
     def _record(self) -> dict[str, Any]:
@@ -120,8 +122,8 @@ class Output:
             log.info("Replacing the result of other inputs in %s", self.folder)
         for path in (self.folder / CONFIG, *stale):
             path.unlink(missing_ok=True)
-        for name in (*DESCRIPTIONS, INDEX):
-            (self.folder / name).unlink(missing_ok=True)
+        for path in [path for pattern in (*DESCRIPTIONS, INDEX) for path in self.folder.glob(pattern)]:
+            path.unlink(missing_ok=True)
         self._write_json(RECORD, {"inputs": self._inputs})
 
     def _key(self, index: int, name: str) -> str:

@@ -10,6 +10,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -91,12 +92,26 @@ def _scheme(settings: CalibrationSettings, architecture: Architecture) -> Scheme
     return Scheme("int4", math.gcd(INT4_GROUP, *widths), architecture.dtype)
 
 
+def _tokenizer(checkpoint: Checkpoint) -> Any:
+    config = deepcopy(checkpoint.whole_config)
+    config.name_or_path = checkpoint.name  # transformers corrects some repositories' tokenizer class by their name
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            checkpoint.folder, config=config, trust_remote_code=False, mistral_format=False
+        )
+    except Exception as error:  # each tokenizer's reader has exceptions of its own
+        cause = " ".join(str(error).split())
+        raise SwarmError(f"{checkpoint.name} has no tokenizer that can be loaded: {cause:.300}") from None
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # without files, transformers makes an empty one
+        raise SwarmError(f"{checkpoint.name} has no tokenizer, so the data cannot be read")
+    return tokenizer
+
+
 def _draw(settings: CalibrationSettings, architecture: Architecture) -> Samples:
     checkpoint = architecture.checkpoint
-    if not checkpoint.descriptions().keys() & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
-        raise SwarmError(f"{checkpoint.name} has no tokenizer, so the data cannot be read")
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    samples = draw_samples(settings, tokenizer, min(settings.sequence_length, architecture.max_context))
+    samples = draw_samples(settings, _tokenizer(checkpoint), min(settings.sequence_length, architecture.max_context))
+    if (last := max(int(sample.max()) for sample in samples.calibration + samples.held_out)) >= architecture.vocab_size:
+        raise SwarmError(f"the tokenizer of {checkpoint.name} gives the token {last}, which has no embedding")
     count, tokens = len(samples.calibration), sum(map(len, samples.calibration))
     log.info("Drew %d samples of %d tokens in all, and %d more to hold out", count, tokens, len(samples.held_out))
     if count < settings.samples:

@@ -4,20 +4,23 @@ A sample is a conversation, a short text or a window of a long one. It keeps its
 """
 
 import heapq
+import logging
 import math
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 
 from blockswarm.errors import SwarmError
 from blockswarm_operator.control import CalibrationSettings
 from blockswarm_server.calibration.ahead import ahead
-from blockswarm_server.calibration.documents import Document, read_documents
+from blockswarm_server.calibration.documents import read_documents
+from blockswarm_server.calibration.records import Conversation, Document
+
+log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 32
 PIECE_CHARACTERS_A_TOKEN = 32  # a long text is drawn from in pieces of several windows, and never tokenized whole
@@ -29,18 +32,26 @@ class Samples:
     held_out: list[Tensor]
 
 
+class _Rendered(NamedTuple):
+    text: str
+    is_chat: bool
+
+
 def draw_samples(settings: CalibrationSettings, tokenizer: Any, length: int) -> Samples:
     """Fewer than were asked for, if the data has no more."""
     to_hold = min(math.ceil(settings.samples / 16), MOST_HELD_OUT)
     wanted, chance = settings.samples + to_hold, random.Random(settings.seed)
     pieces = _pieces(read_documents(settings), length * PIECE_CHARACTERS_A_TOKEN)
-    drawn = heapq.nsmallest(wanted, pieces, key=lambda _: chance.random())  # a uniform draw, in one pass
+    # A uniform draw, in one pass. The second half stands in for conversations that the chat template refuses.
+    drawn = _rendered(heapq.nsmallest(2 * wanted, pieces, key=lambda _: chance.random()), tokenizer, wanted)
     start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
-    def windows(document: Document) -> list[Tensor]:
-        if not isinstance(document, str):
-            return [torch.tensor(_encode(tokenizer, _chat(tokenizer, document))[:length], dtype=torch.int32)]
-        tokens, room = _encode(tokenizer, document), length - len(start)
+    def windows(piece: _Rendered) -> list[Tensor]:
+        tokens, room = tokenizer.encode(piece.text, add_special_tokens=False, verbose=False), length - len(start)
+        if piece.is_chat:  # the template has written the special tokens
+            return [torch.tensor(tokens[:length], dtype=torch.int32)]
+        if tokens[:1] == start:  # so it has in a text that was made with it
+            tokens = tokens[1:]
         firsts = range(0, max(len(tokens) - room // 2, 1), room)  # a long text's short tail is left out
         return [torch.tensor(start + tokens[first : first + room], dtype=torch.int32) for first in firsts]
 
@@ -70,14 +81,31 @@ def _pieces(documents: Iterable[Document], size: int) -> Iterator[Document]:
         yield document[start:]
 
 
-def _chat(tokenizer: Any, conversation: Document) -> str:
-    if not tokenizer.chat_template:
-        raise SwarmError("the data holds conversations, but the model has no chat template; give it texts")
-    try:
-        return tokenizer.apply_chat_template(conversation, tokenize=False)
-    except (TemplateError, TypeError) as error:
-        raise SwarmError(f"the model's chat template refuses a conversation in the data: {error}") from None
+def _rendered(documents: Iterable[Document], tokenizer: Any, wanted: int) -> list[_Rendered]:
+    """The first `wanted` that can be read. Most large sets of chats hold a few odd ones, which are left out."""
+    texts: list[_Rendered] = []
+    refusals: list[str] = []
+    for document in documents:
+        if len(texts) == wanted:
+            break
+        if isinstance(document, str):
+            texts.append(_Rendered(document, False))
+        elif not tokenizer.chat_template:
+            texts.append(_Rendered(_plain(document), False))
+        else:
+            try:
+                text = tokenizer.apply_chat_template(document.messages, tools=document.tools, tokenize=False)
+                texts.append(_Rendered(text, True))
+            except Exception as error:  # a template is a program, and may fail in any way
+                refusals.append(f"the model's chat template refuses {document.place}: {error}")
+    if len(refusals) > len(texts):
+        raise SwarmError(f"{refusals[0]}; it refuses {len(refusals)} of {len(refusals) + len(texts)} records tried")
+    for refusal in refusals:
+        log.warning("Warning: %s; it is left out", refusal)
+    return texts
 
 
-def _encode(tokenizer: Any, text: str) -> list[int]:
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+def _plain(conversation: Conversation) -> str:
+    if conversation.plain is None:
+        raise SwarmError(f"{conversation.place} is a conversation, but the model has no chat template; give it texts")
+    return conversation.plain

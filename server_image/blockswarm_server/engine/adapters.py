@@ -7,13 +7,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
 from blockswarm.downloads import fetch
 from blockswarm.errors import SwarmError
-from blockswarm.inventory import stock_name
+from blockswarm.inventory import is_beside_text_model, stock_name
 from blockswarm.lora import CONFIG, WEIGHTS, check_options, scale
 from blockswarm_server.engine.architecture import Architecture, linears
 from blockswarm_server.engine.block import Block
@@ -21,6 +22,7 @@ from blockswarm_server.engine.linear import Projection
 from blockswarm_server.kernels.huge_pages import on_huge_pages
 
 MAX_RANK = 512
+COMPARED_AT_ONCE = 1 << 22  # weights; casting all of the embeddings would take gigabytes
 
 
 class Factors(NamedTuple):
@@ -38,7 +40,7 @@ class Adapter:
 
     @property
     def rank(self) -> int:
-        return max(len(factors.down) for block in self.blocks for factors in block.values())
+        return max((len(factors.down) for block in self.blocks for factors in block.values()), default=0)
 
 
 def read_adapter(source: str, architecture: Architecture) -> Adapter:
@@ -68,7 +70,12 @@ def parse_adapter(
     blocks: list[dict[str, Factors]] = [{} for _ in shapes]
     for key in sorted({re.sub(r"\.lora_[AB]\.weight$", "", name) for name in tensors}):
         module = key.removeprefix("base_model.model.")
-        stock = stock_name(module, architecture.skeleton.base_model_prefix)
+        stock = stock_name(module.replace(".base_layer.", "."), architecture.skeleton.base_model_prefix)
+        if is_beside_text_model(stock):
+            continue
+        # A caller's adapter arrives on the thread that computes, which must not wait for a shard.
+        if key in tensors and not trained and _is_copy(tensors[key], stock, architecture):
+            continue
         index, _, name = stock.removeprefix(f"{architecture.blocks_name}.").partition(".")
         if not index.isdecimal() or int(index) >= len(shapes) or name not in shapes[int(index)]:
             raise SwarmError(f"the adapter changes {module}; only the blocks' linears ({', '.join(shapes[0])}) can be")
@@ -80,6 +87,24 @@ def parse_adapter(
             raise SwarmError(f"the adapter's {module} has rank {len(down)}; the limit is {MAX_RANK}", "too_large")
         blocks[int(index)][name] = Factors(down.float(), up.float(), scale(config, module, len(down)), key)
     return Adapter(digest, blocks, trained)
+
+
+def _is_copy(tensor: Tensor, name: str, architecture: Architecture) -> bool:
+    """Whether it is the model's own tensor of that name, as PEFT often saves the embeddings and the head."""
+    module, _, leaf = name.rpartition(".")
+    try:
+        architecture.skeleton.get_parameter(name)
+    except AttributeError:
+        return False
+    own = architecture.checkpoint.tensors(module).get(leaf)
+    if own is None or own.shape != tensor.shape:
+        return False
+    # Whoever trained the adapter may have loaded the model in another dtype, and saved in a third.
+    pairs = list(zip(own.flatten().split(COMPARED_AT_ONCE), tensor.flatten().split(COMPARED_AT_ONCE), strict=True))
+    return any(
+        all(torch.equal(ours.to(loaded).to(tensor.dtype), theirs) for ours, theirs in pairs)
+        for loaded in (own.dtype, torch.bfloat16, torch.float16)
+    )
 
 
 def bank_ranks(adapters: Collection[Adapter]) -> int:

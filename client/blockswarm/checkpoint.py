@@ -49,6 +49,8 @@ SIDE_FILES = (*QUANTIZATION_FILES, ADAPTER_CONFIG)
 # Calibration writes only the text model of a multimodal one, and keeps the whole one's config under this key.
 SOURCE_CONFIG = "calibrated_from_config"
 
+COMPARED_AT_ONCE = 1 << 22  # weights; casting all of the embeddings would take gigabytes
+
 
 class Checkpoint:
     def __init__(self, name: str, revision: str = "main") -> None:
@@ -86,9 +88,10 @@ class Checkpoint:
                 model._init_weights(module)
         return model.eval().requires_grad_(False)
 
-    @property
-    def base_model_prefix(self) -> str:
-        return self._outline.base_model_prefix
+    @cached_property
+    def outline(self) -> Any:
+        """A skeleton to look up names in."""
+        return self.skeleton(torch.float32)
 
     def check(self) -> None:
         """Refuses what the tensors' names, dtypes and shapes show to be wrong, as far as no download is needed."""
@@ -111,6 +114,24 @@ class Checkpoint:
             with self.shards.open(stored.shard) as file:
                 found[name] = file.get_tensor(stored.key)
         return found
+
+    def holds(self, name: str, tensor: Tensor) -> bool:
+        """Whether it is a copy of the stock model's parameter of that name, which may have been loaded in 16 bits."""
+        module, _, leaf = name.rpartition(".")
+        try:
+            self.outline.get_parameter(name)
+        except AttributeError:
+            return False
+        stored = self.tensors(module).get(leaf)
+        if stored is None or stored.shape != tensor.shape:
+            return False
+        chunks = [each.detach().flatten().split(COMPARED_AT_ONCE) for each in (stored, tensor)]
+
+        def is_equal(dtype: torch.dtype) -> bool:
+            pairs = zip(*chunks, strict=True)
+            return all(torch.equal(ours.to(dtype).to(tensor.dtype), theirs.cpu()) for ours, theirs in pairs)
+
+        return any(map(is_equal, dict.fromkeys((stored.dtype, torch.bfloat16, torch.float16))))
 
     @cached_property
     def is_tied(self) -> bool:
@@ -183,18 +204,14 @@ class Checkpoint:
         return digest.hexdigest()
 
     @cached_property
-    def _outline(self) -> Any:
-        return self.skeleton(torch.float32)
-
-    @cached_property
     def _tied_modules(self) -> tuple[str, ...]:
-        embeddings = name_of(self._outline, self._outline.get_input_embeddings())
+        embeddings = name_of(self.outline, self.outline.get_input_embeddings())
         return (embeddings, "lm_head") if self.config.tie_word_embeddings else ()
 
     @cached_property
     def _inventory(self) -> dict[str, Stored]:
         """The tensors that may be read, by their stock names. Taking it refuses all that is not accounted for."""
-        arguments = self.name, self._outline, quantization_method(self.config)
+        arguments = self.name, self.outline, quantization_method(self.config)
         try:
             return take_inventory(*arguments, self.shards.listing())
         except MissingTensor:  # the index may be wrong

@@ -95,6 +95,9 @@ def test_an_adapter_under_the_text_models_own_names_gives_the_same(swarm):
     renamed = {key.replace(".language_model", ""): weight for key, weight in adapter.state_dict().items()}
     assert renamed.keys().isdisjoint(adapter.state_dict())
     assert torch.equal(score(swarm, Adapter(adapter.config, renamed)), score(swarm, adapter))
+    resumed = swarm.new_adapter(LoraConfig())
+    resumed.load_state_dict(renamed)  # as Trainer does with a checkpoint
+    assert torch.equal(score(swarm, resumed), score(swarm, adapter))
 
 
 def test_an_adapter_that_is_trained_on_the_calibrated_text_model_is_for_the_whole_one(gemma, tmp_path):

@@ -20,8 +20,8 @@ from transformers import (
 )
 
 from blockswarm import AutoDistributedModelForCausalLM, SwarmError
-from blockswarm.checkpoint import Checkpoint
 from blockswarm.models.top_p import TopP
+from blockswarm.shards import Shards
 from tests.support.models import reference_model, tiny_checkpoint
 from tests.support.swarm import fetch
 from tests.support.tuning import padded_batch
@@ -97,7 +97,7 @@ def test_a_pipeline_and_a_streamer_give_the_local_text(model, local, tiny_llama,
 
 
 def test_plain_generation_reads_no_weights_and_frees_its_cache(tiny_llama, processes, monkeypatch):
-    monkeypatch.delattr(Checkpoint, "_open")
+    monkeypatch.delattr(Shards, "open")
     model = AutoDistributedModelForCausalLM.from_pretrained(tiny_llama, swarm=processes.url, token=processes.token)
     gc.collect()
     model.generate(**UNEVEN, max_new_tokens=4, num_beams=2)

@@ -1,21 +1,28 @@
 """From a model's inputs to its final hidden states or logits, by the cheapest way that gives what was asked.
 
 With a cache, or where one is asked for, the inputs go as steps, and the servers apply embeddings and head. Otherwise
-they go as a differentiable pass, which needs no KV cache and is spread over the replicas.
+they go as a differentiable pass, which needs no KV cache and is spread over the replicas. Either way, the client
+itself applies any of the ends that the caller has changed.
 """
 
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import MODEL_MAPPING
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import can_return_tuple
 
+from blockswarm.ends import Embeddings
 from blockswarm.errors import SwarmError
 from blockswarm.models.batch import Batch, Prefix
 from blockswarm.models.cache import RemoteCache
+from blockswarm.models.ends import FinalNorm
+from blockswarm.models.head import ClientHead
+from blockswarm.models.hooks import is_hooked
 from blockswarm.models.inference import InferenceSession
 from blockswarm.models.pretrained import DistributedPreTrainedModel
 from blockswarm.protocol import Hidden, Logits
@@ -28,12 +35,46 @@ class Computed(NamedTuple):
 
 
 class DistributedModel(DistributedPreTrainedModel):
+    @cached_property
+    def model(self) -> Any:
+        """The model without its head, where stock and Petals models have it."""
+        return BaseModelView(self)
+
+    @property
+    def transformer(self) -> Any:
+        return self.model
+
+    def get_decoder(self) -> Any:
+        return self.model
+
+    def set_decoder(self, decoder: nn.Module) -> None:
+        self.model = decoder  # which is refused
+
     def inference_session(self, max_length: int | None = None) -> InferenceSession:
         """Calls inside its `with` continue one text. `max_length` is only a cap: nothing is reserved."""
-        return InferenceSession(self.layers, self._new_cache(max_length), self.config.pad_token_id or 0)
+        return InferenceSession(self.layers, self._new_cache(max_length), self.config.pad_token_id or 0, self._enter)
 
     def _new_cache(self, max_length: int | None = None) -> RemoteCache:
         return RemoteCache(self.layers.blocks, self._prefix(), max_length)
+
+    def _through_base(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        inputs_embeds: Tensor | None,
+        logits_to_keep: int | None,
+        **options: Any,
+    ) -> Computed:
+        """`_compute` for a model with a head. It calls the base model if that has hooks, so that they run."""
+        if not is_hooked(self.model):
+            return self._compute(input_ids, attention_mask, inputs_embeds, logits_to_keep, **options)
+        output = self.model(
+            input_ids=input_ids, attention_mask=attention_mask, inputs_embeds=inputs_embeds, return_dict=True, **options
+        )
+        return Computed(self._head(output.last_hidden_state, logits_to_keep), output.hidden_states, output.cache)
+
+    def _head(self, hidden: Tensor, logits_to_keep: int | None) -> Tensor:
+        return hidden if logits_to_keep is None else self._ends.holder(ClientHead)(hidden[:, -logits_to_keep:])
 
     def _compute(
         self,
@@ -54,7 +95,9 @@ class DistributedModel(DistributedPreTrainedModel):
         inputs = input_ids if inputs_embeds is None else inputs_embeds
         if inputs is None or (input_ids is not None and inputs_embeds is not None):
             raise SwarmError("give exactly one of input_ids and inputs_embeds")
-        if output_attentions:
+        self._served.check(self.config)
+        self.layers.refuse_hooks(called=False)
+        if self.config.output_attentions if output_attentions is None else output_attentions:
             raise SwarmError("output_attentions is not supported: the servers never form attention weights")
         traced = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         if not isinstance(traced, bool):
@@ -74,21 +117,25 @@ class DistributedModel(DistributedPreTrainedModel):
             use_cache = self.config.use_cache and not self.training
         cached = 0 if cache is None else cache.get_seq_length()
         batch = Batch.of(inputs, attention_mask, session.position if session else cached)
+        own_norm = self._ends.is_changed(FinalNorm)
         if cache is None:
-            hidden, states = self._pass(batch, position_ids, traced)
+            batch = self._enter(batch, [self.config.pre_seq_len] * len(inputs), position_ids)
+            hidden, states = self._pass(batch, "raw" if own_norm else "final", traced)
             if use_cache:
                 cache = self._new_cache()
-                cache.record(self._enter(batch, cache.lengths(batch)))
+                cache.record(batch)
         else:
             with session.feeding(batch) if session else nullcontext():
                 batch = self._enter(batch, cache.lengths(batch), position_ids)
-                if logits_to_keep is not None and not traced:
-                    fed = cache.feed(batch, Logits(min(logits_to_keep or batch.columns, batch.columns) or 1))
+                last = min(logits_to_keep or batch.columns, batch.columns) or 1
+                if not (logits_to_keep is None or traced or own_norm or self._ends.is_changed(ClientHead)):
+                    fed = cache.feed(batch, Logits(last))
                     return Computed(fed.values.to(self.device), None, cache if use_cache else None)
-                fed = cache.feed(batch, Hidden(batch.columns or 1, final=True), trace=traced)
-            hidden, states = fed.values, fed.trace
+                wanted = Hidden(max(last, batch.columns) if traced or own_norm else last, final=not own_norm)
+                hidden, states = cache.feed(batch, wanted, trace=traced)
         *states, hidden = (state.to(self.device, self.dtype) for state in (*states, hidden))
-        values = hidden if logits_to_keep is None else self.lm_head(hidden[:, -logits_to_keep:])
+        hidden = self._ends.holder(FinalNorm)(hidden) if own_norm else hidden
+        values = self._head(hidden, logits_to_keep)
         return Computed(values, (*states, hidden) if traced else None, cache if use_cache else None)
 
     def _check_cache(self, cache: object) -> None:
@@ -98,10 +145,17 @@ class DistributedModel(DistributedPreTrainedModel):
             raise SwarmError("the session or cache belongs to another model, adapter or run of blocks")
 
     def _wants_gradients(self, inputs: Tensor) -> bool:
-        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (inputs, *self.parameters()))
+        if not torch.is_grad_enabled():
+            return False
+        hooked = any(map(is_hooked, self._ends.exposed(Embeddings).values()))  # a hook may add what is trained
+        return hooked or any(tensor.requires_grad for tensor in (inputs, *self.parameters()))
 
-    def _enter(self, batch: Batch, before: list[int], position_ids: Tensor | None = None, embed: bool = False) -> Batch:
-        """What the first block takes, in rows that have `before` tokens already. Ids stay ids, unless `embed`."""
+    def _enter(self, batch: Batch, before: list[int], position_ids: Tensor | None = None) -> Batch:
+        """What the first block takes, in rows that have `before` tokens already.
+
+        Ids stay ids, unless the caller has been given the embeddings. Looking up costs less than finding out whether
+        they were edited, and gives what the servers would.
+        """
         if position_ids is not None:
             expected = batch.positions(before) - self.config.pre_seq_len
             if ((position_ids.cpu() != expected) & batch.real).any():
@@ -110,28 +164,31 @@ class DistributedModel(DistributedPreTrainedModel):
             longest = int(batch.positions(before).max()) + 1  # padding does not count
             if longest > limit:
                 raise SwarmError(f"{longest} tokens are past the swarm's context of {limit}", "too_large")
-        if not batch.inputs.is_floating_point() and not embed:
-            return batch
-        embeddings, inputs = self.embeddings, batch.inputs.to(self.device)
+        stays = not batch.inputs.is_floating_point() and not self._ends.exposed(Embeddings)
+        return batch if stays else self._embed(batch, before)
+
+    def _embed(self, batch: Batch, before: list[int]) -> Batch:
+        embeddings, inputs = self._ends.holder(Embeddings), batch.inputs.to(self.device)
         embedded = inputs.to(self.dtype) if inputs.is_floating_point() else embeddings.tokens(inputs)
         return Batch(embeddings(embedded, batch.positions(before).to(self.device)), batch.mask)
 
-    def _pass(self, batch: Batch, position_ids: Tensor | None, traced: bool) -> tuple[Tensor, list[Tensor]]:
+    def _pass(self, batch: Batch, kind: Literal["raw", "final"], traced: bool) -> tuple[Tensor, list[Tensor]]:
         prefix, length = self._prefix(), self.config.pre_seq_len
-        batch = self._enter(batch, [length] * len(batch.inputs), position_ids, embed=traced or prefix is not None)
+        if (traced or prefix) and not batch.inputs.is_floating_point():
+            batch = self._embed(batch, [length] * len(batch.inputs))
         if not traced:
-            return self.layers.run(batch, "final", prefix), []
-        states = [state[:, length:] for state in self._block_by_block(batch, prefix)]
+            return self.layers.run(batch, kind, prefix), []
+        states = [state[:, length:] for state in self._block_by_block(batch, kind, prefix)]
         return states[-1], states[:-1]
 
-    def _block_by_block(self, batch: Batch, prefix: Prefix | None) -> list[Tensor]:
+    def _block_by_block(self, batch: Batch, last: Literal["raw", "final"], prefix: Prefix | None) -> list[Tensor]:
         """Every block's input and the final hidden states, all in the autograd graph, the prefix's columns first."""
         states, mask, rows = [batch.inputs], batch.real, len(batch.inputs)
         if prefix:
             states = [torch.cat([prefix.hidden.expand(rows, -1, -1), batch.inputs], 1)]
             mask = torch.cat([mask.new_ones(rows, len(prefix.hidden)), mask], 1)
         for index, block in enumerate(self.layers, 1):
-            kind: Any = "final" if index == len(self.layers) else "raw"
+            kind = last if index == len(self.layers) else "raw"
             states.append(block.run(Batch(states[-1], mask), kind, prompts=prefix.prompts if prefix else None))
         return states
 
@@ -140,6 +197,10 @@ class AutoDistributedModel(DistributedModel):
     """Stands in for transformers' `AutoModel`."""
 
     stock_classes = MODEL_MAPPING
+
+    @property
+    def model(self) -> Self:
+        return self
 
     @can_return_tuple
     def forward(
@@ -151,3 +212,42 @@ class AutoDistributedModel(DistributedModel):
     ) -> BaseModelOutputWithPast:
         hidden, states, cache = self._compute(input_ids, attention_mask, inputs_embeds, None, **options)
         return BaseModelOutputWithPast(last_hidden_state=hidden, cache=cache, hidden_states=states)
+
+
+class BaseModelView(nn.Module):
+    """A model with a head, seen without it: it gives hidden states, and has only its hooks to itself.
+
+    It is no submodule of the whole, since that would rename the parameters in saved folders and Trainer's checkpoints.
+    """
+
+    HEADS = ("score", "lm_head")
+    forward = AutoDistributedModel.forward
+
+    def __init__(self, whole: DistributedModel) -> None:
+        super().__init__()
+        self._whole = whole
+        del vars(self)["training"], vars(self)["_modules"]  # `__getattr__` gives the whole's
+
+    def __getattr__(self, name: str) -> Any:
+        whole = vars(self)["_whole"]
+        if name == "_modules":
+            return {child: module for child, module in whole._modules.items() if child not in self.HEADS}
+        return getattr(whole, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" or name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            setattr(self._whole, name, value)
+
+    def named_parameters(self, *args: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        named = self._whole.named_parameters(*args, **options)
+        return ((name, weight) for name, weight in named if not set(name.split(".")).intersection(self.HEADS))
+
+    def train(self, mode: bool = True) -> Self:
+        self._whole.train(mode)
+        return self
+
+    def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._whole._apply(function, recurse)
+        return self

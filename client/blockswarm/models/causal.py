@@ -1,5 +1,6 @@
 """A causal language model that generates through transformers' own `GenerationMixin`."""
 
+import json
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from blockswarm.errors import SwarmError
 from blockswarm.models.base import DistributedModel
 from blockswarm.models.batch import Batch
 from blockswarm.models.cache import RemoteCache
+from blockswarm.models.ends import FinalNorm
+from blockswarm.models.head import ClientHead
+from blockswarm.models.hooks import is_hooked
 from blockswarm.models.inference import InferenceSession
 from blockswarm.models.loss import causal_loss
 from blockswarm.models.threads import generation_threads
@@ -35,6 +39,10 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         super().__init__(checkpoint, blocks, dtype)
         if "generation_config.json" in checkpoint.descriptions():
             self.generation_config = GenerationConfig.from_pretrained(checkpoint.folder)
+        else:  # older checkpoints have their sampling defaults in config.json, and a loaded config drops those
+            self.generation_config = GenerationConfig.from_model_config(
+                json.loads((checkpoint.folder / "config.json").read_bytes())
+            )
 
     @can_return_tuple
     def forward(
@@ -50,11 +58,11 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
         shifted = options.pop("shift_labels", None)  # as a parameter, Trainer would require it
         counted = isinstance(logits_to_keep, int)
         keep = int(logits_to_keep) if counted else 0
-        logits, states, cache = self._compute(input_ids, attention_mask, inputs_embeds, keep, **options)
+        logits, states, cache = self._through_base(input_ids, attention_mask, inputs_embeds, keep, **options)
         logits = logits if counted else logits[:, logits_to_keep]
         loss = None
         if labels is not None:
-            memory = self.lm_head.memory if logits.requires_grad else None  # or the head may not be loaded
+            memory = self._ends.holder(ClientHead).memory if logits.requires_grad else None  # or it may not be loaded
             loss = causal_loss(logits, labels, shifted, num_items_in_batch, memory)
         return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache, hidden_states=states)
 
@@ -71,10 +79,13 @@ class AutoDistributedModelForCausalLM(DistributedModel, GenerationMixin):
             raise SwarmError("cache_implementation cannot be chosen: the cache is the servers'")
         if "cache" not in options:
             session = session or InferenceSession.default(self.layers)
-        with generation_threads(inputs, options):
+        with self._ends.comparing_once(), generation_threads(inputs, options, self._applies_head()):
             if session is None:
                 return super().generate(inputs, generation_config, *args, **options)
             return self._resume(session, inputs, generation_config, args, options)
+
+    def _applies_head(self) -> bool:
+        return is_hooked(self.model) or self._ends.is_changed(FinalNorm) or self._ends.is_changed(ClientHead)
 
     def _resume(
         self,

@@ -25,7 +25,7 @@ class AutoDistributedModelForSequenceClassification(DistributedModel):
         self.num_labels = self.config.num_labels
         self.score = nn.Linear(self.config.hidden_size, self.num_labels, bias=False, device="meta")
         if checkpoint.config.architectures == [type(self).__name__]:  # spares the others a download
-            checkpoint.fill(self.score, stock_name("score", checkpoint.base_model_prefix), self.device)
+            checkpoint.fill(self.score, stock_name("score", checkpoint.outline.base_model_prefix), self.device)
         else:
             nn.init.normal_(self.score.to_empty(device=self.device).weight, std=self.config.initializer_range)
 
@@ -39,7 +39,7 @@ class AutoDistributedModelForSequenceClassification(DistributedModel):
         use_cache: bool = False,
         **options: Any,
     ) -> SequenceClassifierOutputWithPast:
-        hidden, states, cache = self._compute(
+        hidden, states, cache = self._through_base(
             input_ids, attention_mask, inputs_embeds, None, use_cache=use_cache, **options
         )
         last = hidden[:, -1]  # a padded column repeats the last real one

@@ -24,7 +24,7 @@ class _Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         plain = self.weight.requires_grad or not input.is_cpu or torch.is_autocast_enabled("cpu")
-        if plain or not input.requires_grad:
+        if plain or self.bias is not None or not input.requires_grad:
             return super().forward(input)
         return _Product.apply(input, self.weight, self._memory)
 

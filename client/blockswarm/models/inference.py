@@ -4,7 +4,7 @@ The session holds the whole text, and its cache some start of it. The rest, such
 the servers with the next call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
@@ -22,13 +22,21 @@ _entered: ContextVar[tuple["InferenceSession", ...]] = ContextVar("entered", def
 class InferenceSession:
     """Inside `with`, and on that thread, it is the default for calls that go through `layers`."""
 
-    def __init__(self, layers: nn.Module, cache: RemoteCache, filler: int = 0) -> None:
+    def __init__(
+        self,
+        layers: nn.Module,
+        cache: RemoteCache,
+        filler: int = 0,
+        enter: Callable[[Batch, list[int]], Batch] = lambda batch, before: batch,
+    ) -> None:
+        """`enter` turns token ids, in rows that have `before` tokens already, into what the first block takes."""
         self.cache = cache
         self.output_ids = torch.zeros(0, 0, dtype=torch.long)  # `filler` stands for inputs that were not ids
         self.attention_mask = torch.zeros(0, 0, dtype=torch.bool)
         cache.sees_whole_text = True
         self._layers = layers
         self._filler = filler
+        self._enter = enter
         self._in_use = False
 
     def __enter__(self) -> Self:
@@ -95,7 +103,8 @@ class InferenceSession:
     def catch_up(self) -> None:
         """Brings the cache up to the text."""
         if (cached := self.cache.get_seq_length()) < self.position:
-            self.cache.record(Batch.of(self.output_ids[:, cached:], self.attention_mask[:, cached:]))
+            batch = Batch.of(self.output_ids[:, cached:], self.attention_mask[:, cached:])
+            self.cache.record(self._enter(batch, self.cache.lengths(batch)))
 
     @contextmanager
     def feeding(self, batch: Batch) -> Iterator[RemoteCache]:

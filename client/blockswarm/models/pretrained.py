@@ -1,10 +1,12 @@
 """What makes a distributed model a `PreTrainedModel`: loading, saving, and the parts that a caller can reach.
 
-Its parameters are only what can be trained: prompts, a classifier's head and the caller's adapter. So an optimizer
-can take them all, and a saved model is small.
+Its parameters are only what is trained: prompts, a classifier's head, the caller's adapter, and whatever the caller
+has unfrozen at the ends. So an optimizer can take them all, and a saved model is small.
 """
 
 import json
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -16,33 +18,33 @@ from transformers import PreTrainedModel
 
 from blockswarm.blocks import Blocks
 from blockswarm.checkpoint import Checkpoint
-from blockswarm.ends import Embeddings, load_final_norm
+from blockswarm.ends import Embeddings
 from blockswarm.errors import SwarmError
 from blockswarm.models.batch import Prefix
-from blockswarm.models.frozen import Frozen, served_checkpoint
-from blockswarm.models.head import ClientHead
+from blockswarm.models.ends import HEAD, PLACES, Ends
 from blockswarm.models.sequential import RemoteSequential
+from blockswarm.models.served import SETTINGS, ServedSettings, served_checkpoint
 from blockswarm.shards import WEIGHTS
 from blockswarm.swarm import Swarm
 from blockswarm.training import Adapter
 
 TUNING_MODES = (None, "ptune", "deep_ptune")
-# The settings that the client alone acts on. Any other would have to change what the servers compute.
-SETTINGS = (
-    *("tuning_mode", "pre_seq_len", "num_labels", "id2label", "label2id", "problem_type"),
-    *("pad_token_id", "use_cache", "output_hidden_states", "return_dict"),
-)
 SAVED, SAVED_ADAPTER = "blockswarm.json", "adapter"
 
 
 class DistributedPreTrainedModel(PreTrainedModel):
     stock_classes: ClassVar[Any]  # transformers' map from a config's type to the class that this one stands in for
+    base_model_prefix = "model"
+    layers: RemoteSequential
 
     def __init__(self, checkpoint: Checkpoint, blocks: Blocks, dtype: torch.dtype) -> None:
-        super().__init__(config := checkpoint.config)
+        config = deepcopy(checkpoint.config)
+        if getattr(config, "max_position_embeddings", blocks.info.max_context) < blocks.info.max_context:
+            config.max_position_embeddings = blocks.info.max_context  # or `generate` would stop short of a scaled rope
+        super().__init__(config)
         self.layers = RemoteSequential(blocks)
-        self._frozen = Frozen(checkpoint)
-        self.register_buffer("_anchor", torch.empty(0, dtype=dtype), persistent=False)  # follows `to`
+        self._ends = Ends(checkpoint, dtype)
+        self._served = ServedSettings(self.config)
         if config.tuning_mode not in TUNING_MODES:
             raise SwarmError(f"tuning_mode must be one of {TUNING_MODES}, not {config.tuning_mode!r}")
         if config.pre_seq_len < 0 or bool(config.pre_seq_len) != bool(config.tuning_mode):
@@ -77,6 +79,9 @@ class DistributedPreTrainedModel(PreTrainedModel):
         folder, saved = Path(name), Path(name, SAVED).is_file()
         if saved:
             description = json.loads((folder / SAVED).read_bytes())
+            for part, kind in description.get("replaced", {}).items():
+                advice = f"load the base model, set it again, and give {folder / WEIGHTS} to load_state_dict"
+                raise SwarmError(f"{folder} was saved with a {kind} as its {part}; {advice}")
             name, settings = description["model"], description["settings"] | settings
             active_adapter = active_adapter or description["adapter"]
             if active_adapter is None and description["has_own_adapter"]:
@@ -101,7 +106,7 @@ class DistributedPreTrainedModel(PreTrainedModel):
     def save_pretrained(
         self, folder: str | PathLike[str], is_main_process: bool = True, state_dict: dict[str, Tensor] | None = None
     ) -> None:
-        """Saves what can be trained, and which model it is for."""
+        """Saves what was trained or edited, and which model it is for."""
         if not is_main_process:
             return
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -110,56 +115,90 @@ class DistributedPreTrainedModel(PreTrainedModel):
             "model": self.name_or_path,
             "adapter": adapter if isinstance(adapter, str) else None,
             "has_own_adapter": isinstance(adapter, Adapter),  # an earlier save may have left one in the folder
+            "replaced": self._ends.foreign(),
             # id2label gives num_labels, and would undo one that a later caller chose.
             "settings": {name: getattr(self.config, name, None) for name in SETTINGS if name != "num_labels"},
         }
         Path(folder, SAVED).write_text(json.dumps(description, indent=2))
         save_file(state_dict or self.state_dict(), Path(folder, WEIGHTS), metadata={"format": "pt"})
-        if isinstance(adapter, Adapter):
-            adapter.save_pretrained(Path(folder, SAVED_ADAPTER))
+        if own := getattr(self.layers, "adapter", None):  # also while the config has it switched off
+            own.save_pretrained(Path(folder, SAVED_ADAPTER))
 
     @property
     def device(self) -> torch.device:
-        return self._anchor.device
+        return self._ends.anchor.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._anchor.dtype
-
-    @property
-    def model(self) -> Self:
-        """Code written for a stock or a Petals model looks here, or in `transformer`, for `layers` or `h`."""
-        return self
-
-    transformer = model
+        return self._ends.anchor.dtype
 
     @property
     def h(self) -> RemoteSequential:
         return self.layers
 
-    @property
-    def embeddings(self) -> Embeddings:
-        return self._frozen.get(Embeddings, self.device, self.dtype)
+    def __getattr__(self, name: str) -> Any:
+        """The modules at the ends, by transformers' names. As submodules they would be fetched by any `modules()`."""
+        if name in PLACES and (own := self._ends.own_name(name)):
+            return self._ends.expose(own)
+        return super().__getattr__(name)
 
-    @property
-    def norm(self) -> nn.Module:
-        return self._frozen.get(load_final_norm, self.device, self.dtype)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in PLACES and (own := self._ends.own_name(name)):
+            self._ends.replace(own, value)
+        elif name in ("layers", "h") and isinstance(value, RemoteSequential) and len(value) == value.blocks.info.blocks:
+            value.follow(self.config)
+            super().__setattr__("layers", value)
+        elif name in ("layers", "h", "model", "transformer", "base_model", "rotary_emb"):
+            raise SwarmError(f"{name} cannot be replaced, as it runs on the servers; call a slice of model.layers")
+        else:
+            super().__setattr__(name, value)
 
-    @property
-    def lm_head(self) -> ClientHead:
-        return self._frozen.get(ClientHead, self.device, self.dtype)
+    def get_input_embeddings(self) -> Any:
+        return self._ends.expose(self._ends.tokens_name)
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.embeddings.tokens
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self._ends.replace(self._ends.tokens_name, value)
 
-    def get_output_embeddings(self) -> nn.Module:
-        return self.lm_head.linear
+    def get_output_embeddings(self) -> Any:
+        return self._ends.expose(HEAD) if self.can_generate() else None
+
+    def set_output_embeddings(self, value: nn.Module) -> None:
+        self._ends.replace(HEAD, value)
+
+    def tie_weights(self, *_: Any, **__: Any) -> None:
+        if self.config.tie_word_embeddings and self.can_generate() and self._ends.exposed():
+            self.get_output_embeddings().weight = self.get_input_embeddings().weight
+
+    def train(self, mode: bool = True) -> Self:
+        self._ends.train(mode)
+        return super().train(mode)
+
+    def named_parameters(self, prefix: str = "", *args: Any, **options: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from super().named_parameters(prefix, *args, **options)
+        yield from ((f"{prefix}.{name}".removeprefix("."), weight) for name, weight in self._ends.trainable())
+
+    def _apply(self, function: Callable[[Tensor], Tensor], *args: Any, **options: Any) -> Self:
+        self._ends.convert(function)
+        return super()._apply(function, *args, **options)
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + key: tensor for key, tensor in self._ends.edited_state().items()})
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        for key in [key for key in state if key.startswith(prefix)]:
+            if self._ends.restore(key.removeprefix(prefix), state[key]):
+                if key == f"{prefix}{self._ends.tokens_name}.weight":
+                    self.config.vocab_size = len(state[key])
+                del state[key]  # or torch would report it as unexpected
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _prefix(self) -> Prefix | None:
         if not (length := self.config.pre_seq_len):
             return None
-        hidden = self.embeddings(self.prompt_embeddings.weight.to(self.dtype), torch.arange(length, device=self.device))
+        positions = torch.arange(length, device=self.device)
+        hidden = self._ends.holder(Embeddings)(self.prompt_embeddings(positions).to(self.dtype), positions)
         if self.config.tuning_mode == "ptune":
             return Prefix(hidden, None)
-        deep = self.intermediate_prompt_embeddings.weight
+        deep = self.intermediate_prompt_embeddings(positions)
         return Prefix(hidden, deep.view(length, -1, self.config.hidden_size).transpose(0, 1))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,14 @@ from blockswarm.blocks import Blocks
 from blockswarm.errors import SwarmError
 from blockswarm.models.batch import Batch, Prefix
 from blockswarm.models.cache import RemoteCache
+from blockswarm.models.hooks import is_hooked
 from blockswarm.models.inference import InferenceSession
 from blockswarm.protocol import Hidden, Span
 from blockswarm.swarm import Swarm
 from blockswarm.training import Adapter, passes
 from blockswarm.training.pieces import Text
+
+OWN_ADAPTER = "<own>"  # stands for the caller's adapter in a config, which holds only what JSON can
 
 
 class RemoteSequential(nn.Module):
@@ -34,20 +37,49 @@ class RemoteSequential(nn.Module):
         span = Span(start_block, whole.info.blocks if end_block is None else end_block)
         if not 0 <= span.start < span.end <= whole.info.blocks:
             raise SwarmError(f"blocks {span} are not a run of the model's {whole.info.blocks}")
-        self.blocks = replace(whole, span=span)
+        self._blocks = replace(whole, span=span)
+        self._config: Any = None  # of the model that this run is part of
+        self._singles: dict[int, RemoteSequential] = {}  # what indexing gave, here or in a slice, which may have hooks
         if isinstance(whole.adapter, Adapter):
             self.adapter = whole.adapter  # so that it counts among the parameters
 
+    @property
+    def blocks(self) -> Blocks:
+        """With the adapter that the model's config names now."""
+        if self._config is None:
+            return self._blocks
+        name = self._config.active_adapter
+        if not isinstance(name, str | None):
+            raise SwarmError("config.active_adapter takes a served name or None; give your own to from_pretrained")
+        adapter = getattr(self, "adapter", name) if name == OWN_ADAPTER else name
+        return self._blocks if adapter is self._blocks.adapter else replace(self._blocks, adapter=adapter)
+
+    def follow(self, config: Any) -> None:
+        """From now on the adapter is the one in `config.active_adapter`, which starts as the present one."""
+        adapter = self.blocks.adapter
+        config.active_adapter = adapter if isinstance(adapter, str | None) else OWN_ADAPTER
+        self._config, self._singles = config, {}
+
+    def refuse_hooks(self, called: bool) -> None:
+        """The servers run the blocks in one go, so hooks fire only on the module that the caller has `called`."""
+        parts = [block for index, block in self._singles.items() if index in self._blocks.span.blocks]
+        for part in (self, *parts):
+            if is_hooked(part) and not (called and part is self):
+                advice = "call the blocks yourself, as in layers[:4](hidden), or use output_hidden_states"
+                raise SwarmError(f"a hook on blocks {part.blocks.span} cannot run on the servers; {advice}")
+
     def __len__(self) -> int:
-        return self.blocks.span.size
+        return self._blocks.span.size
 
     def __getitem__(self, index: int | slice) -> "RemoteSequential":
         chosen = self.blocks.span.blocks[index]
         if isinstance(chosen, int):
-            return RemoteSequential(self.blocks, chosen, chosen + 1)
+            if chosen not in self._singles:
+                self._singles[chosen] = self._part(chosen, chosen + 1)
+            return self._singles[chosen]
         if chosen.step != 1:
             raise SwarmError("a slice of blocks cannot have a step")
-        return RemoteSequential(self.blocks, chosen.start, chosen.stop)
+        return self._part(chosen.start, chosen.stop)
 
     def __iter__(self) -> Iterator["RemoteSequential"]:
         return (self[index] for index in range(len(self)))
@@ -69,6 +101,7 @@ class RemoteSequential(nn.Module):
         """`prompts`, [blocks, length, hidden], are added to the first tokens at each block's input."""
         if not hidden_states.is_floating_point():
             raise SwarmError(f"blocks take hidden states, not {hidden_states.dtype} values")
+        self.refuse_hooks(called=True)
         session = session or InferenceSession.default(self)
         batch = Batch.of(hidden_states, attention_mask, session.position if session else 0)
         prompts = None if prompts is None else self._for_all_blocks(prompts)
@@ -93,6 +126,11 @@ class RemoteSequential(nn.Module):
         if prefix:
             texts, inputs, prompts = [Text(len(prefix.hidden)), *texts], [prefix.hidden, *inputs], prefix.prompts
         return passes.run(self.blocks, texts, inputs, hidden, prompts).hidden[picks]
+
+    def _part(self, start: int, end: int) -> "RemoteSequential":
+        part = RemoteSequential(self._blocks, start, end)
+        part._config, part._singles = self._config, self._singles
+        return part
 
     def _for_all_blocks(self, prompts: Tensor) -> Tensor:
         if prompts.ndim == 4:  # Petals has a batch dimension

@@ -14,10 +14,12 @@ from threadpoolctl import ThreadpoolController
 FEW_ROWS = 4
 
 
-def generation_threads(inputs: torch.Tensor | None, options: dict[str, Any]) -> AbstractContextManager[object]:
+def generation_threads(
+    inputs: torch.Tensor | None, options: dict[str, Any], applies_head: bool
+) -> AbstractContextManager[object]:
     """Limits the calling thread alone, unlike `torch.set_num_threads`, and only if the caller runs no heavy code."""
     given = (inputs, options.get("input_ids"), options.get("inputs_embeds"))
-    heavy = any(options.get(name) is not None for name in ("assistant_model", "logits_processor"))
+    heavy = applies_head or any(options.get(name) is not None for name in ("assistant_model", "logits_processor"))
     if heavy or any(tensor is not None and len(tensor) > FEW_ROWS for tensor in given) or torch.get_num_threads() == 1:
         return nullcontext()
     return _openmp().limit(limits=1)

@@ -9,7 +9,7 @@ from copy import deepcopy
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,7 +26,17 @@ if TYPE_CHECKING:
     from blockswarm.swarm import Swarm
 
 
-class Adapter(nn.Module):
+class _Remote(nn.Module):
+    """Holds parameters that are applied on the servers, so it is never called."""
+
+    def _refuse_hook(self, *_: Any, **__: Any) -> NoReturn:
+        raise SwarmError("an adapter runs on the servers, where no hook can; its parameters take register_hook")
+
+    register_forward_hook = register_forward_pre_hook = _refuse_hook
+    register_backward_hook = register_full_backward_hook = register_full_backward_pre_hook = _refuse_hook
+
+
+class Adapter(_Remote):
     def __init__(self, config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         super().__init__()
         _check_trainable(config)
@@ -36,7 +46,7 @@ class Adapter(nn.Module):
             owner: nn.Module = self
             for part in path:
                 if not hasattr(owner, part):
-                    owner.add_module(part, nn.Module())
+                    owner.add_module(part, _Remote())
                 owner = getattr(owner, part)
             owner.register_parameter(leaf, nn.Parameter(tensor.detach().float()))
 
@@ -55,6 +65,13 @@ class Adapter(nn.Module):
         kind = getattr(torch, dtype)
         tensors = {name: Array.of(weight.detach().to(kind)) for name, weight in self.named_parameters()}
         return Lora(self._config_text(), tensors)
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        """A multimodal model's adapter may have been saved under the names of its text model alone."""
+        for key in self.state_dict(prefix=prefix):
+            if (short := key.replace(".language_model.", ".")) in state:
+                state[key] = state.pop(short)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _config_text(self) -> str:
         return json.dumps(self.config | {"inference_mode": True}, indent=2, sort_keys=True)

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
@@ -22,7 +21,6 @@ from blockswarm_server.engine.linear import Projection
 from blockswarm_server.kernels.huge_pages import on_huge_pages
 
 MAX_RANK = 512
-COMPARED_AT_ONCE = 1 << 22  # weights; casting all of the embeddings would take gigabytes
 
 
 class Factors(NamedTuple):
@@ -73,8 +71,9 @@ def parse_adapter(
         stock = stock_name(module.replace(".base_layer.", "."), architecture.skeleton.base_model_prefix)
         if is_beside_text_model(stock):
             continue
-        # A caller's adapter arrives on the thread that computes, which must not wait for a shard.
-        if key in tensors and not trained and _is_copy(tensors[key], stock, architecture):
+        # PEFT often saves copies of the embeddings and the head. A caller's adapter is not compared, as it arrives on
+        # the thread that computes, which must not wait for a shard.
+        if key in tensors and not trained and architecture.checkpoint.holds(stock, tensors[key]):
             continue
         index, _, name = stock.removeprefix(f"{architecture.blocks_name}.").partition(".")
         if not index.isdecimal() or int(index) >= len(shapes) or name not in shapes[int(index)]:
@@ -87,24 +86,6 @@ def parse_adapter(
             raise SwarmError(f"the adapter's {module} has rank {len(down)}; the limit is {MAX_RANK}", "too_large")
         blocks[int(index)][name] = Factors(down.float(), up.float(), scale(config, module, len(down)), key)
     return Adapter(digest, blocks, trained)
-
-
-def _is_copy(tensor: Tensor, name: str, architecture: Architecture) -> bool:
-    """Whether it is the model's own tensor of that name, as PEFT often saves the embeddings and the head."""
-    module, _, leaf = name.rpartition(".")
-    try:
-        architecture.skeleton.get_parameter(name)
-    except AttributeError:
-        return False
-    own = architecture.checkpoint.tensors(module).get(leaf)
-    if own is None or own.shape != tensor.shape:
-        return False
-    # Whoever trained the adapter may have loaded the model in another dtype, and saved in a third.
-    pairs = list(zip(own.flatten().split(COMPARED_AT_ONCE), tensor.flatten().split(COMPARED_AT_ONCE), strict=True))
-    return any(
-        all(torch.equal(ours.to(loaded).to(tensor.dtype), theirs) for ours, theirs in pairs)
-        for loaded in (own.dtype, torch.bfloat16, torch.float16)
-    )
 
 
 def bank_ranks(adapters: Collection[Adapter]) -> int:

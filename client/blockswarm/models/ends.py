@@ -1,0 +1,178 @@
+"""The embeddings, the last norm and the head on a client. Each is fetched when it is first used.
+
+The servers have these too, and applying them there is quicker. But a caller who has been given one of the modules may
+hook it, edit it or replace it, and from then on only the client's copy gives the right result.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from blockswarm.checkpoint import Checkpoint
+from blockswarm.ends import Embeddings, load_final_norm
+from blockswarm.inventory import stock_name
+from blockswarm.models.head import ClientHead
+from blockswarm.models.hooks import is_hooked
+
+Loader = Callable[[Checkpoint, Any, torch.device], nn.Module]
+
+
+class FinalNorm(nn.Sequential):
+    def __init__(self, checkpoint: Checkpoint, skeleton: Any, device: torch.device) -> None:
+        super().__init__(load_final_norm(checkpoint, skeleton, device))
+
+
+# By its name in a stock model of some family, each module's holder and its name there.
+TOKEN_EMBEDDINGS, NORMS, HEAD = ("embed_tokens", "wte", "word_embeddings"), ("norm", "ln_f"), "lm_head"
+PLACES: dict[str, tuple[Loader, str]] = {
+    **dict.fromkeys(TOKEN_EMBEDDINGS, (Embeddings, "tokens")),
+    "wpe": (Embeddings, "positions"),
+    "word_embeddings_layernorm": (Embeddings, "norm"),
+    **dict.fromkeys(NORMS, (FinalNorm, "0")),
+    HEAD: (ClientHead, "linear"),
+}
+
+_verdicts: ContextVar[dict[nn.Module, bool] | None] = ContextVar("verdicts", default=None)
+
+
+class _Original(NamedTuple):
+    module: nn.Module
+    attributes: dict[str, Any]  # such as a norm's epsilon
+
+
+class Ends:
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        self.anchor = torch.empty(0, dtype=dtype)  # has the device and the dtype that the model was moved to
+        self._checkpoint, self._training = checkpoint, False
+        self._holders = nn.ModuleDict()
+        self._exposed: dict[str, _Original] = {}  # what the caller has been given
+
+    def holder(self, load: Loader) -> Any:
+        """For the model's own use."""
+        if load.__name__ not in self._holders:
+            with torch.inference_mode(False):  # whoever needs it first, a backward pass may need it later
+                holder = load(self._checkpoint, self._checkpoint.skeleton(self.anchor.dtype), self.anchor.device)
+            self._holders[load.__name__] = holder.requires_grad_(False).train(self._training)
+        return self._holders[load.__name__]
+
+    def own_name(self, name: str) -> str | None:
+        """What this model's family calls a module that some family calls `name`, if it has one."""
+        return next((own for own in self._names if PLACES[own] == PLACES[name]), None)
+
+    def expose(self, name: str) -> Any:
+        """The module, for the caller. Tied embeddings and head go together, and share their weight."""
+        if name not in self._exposed:
+            pair = [self.tokens_name, HEAD]
+            names = pair if name in pair and self._checkpoint.is_tied else [name]
+            modules = [self._module(each) for each in names]
+            for module in modules[1:]:
+                module.weight = modules[0].weight
+            self._exposed |= {each: _Original(one, _attributes(one)) for each, one in zip(names, modules, strict=True)}
+        return self._module(name)
+
+    def replace(self, name: str, module: nn.Module) -> None:
+        self.expose(name)
+        load, attribute = PLACES[name]
+        setattr(self.holder(load), attribute, module)
+
+    @property
+    def tokens_name(self) -> str:
+        return next(name for name in self._names if name in TOKEN_EMBEDDINGS)
+
+    def exposed(self, load: Loader | None = None) -> dict[str, Any]:
+        """The modules, of one holder or of all, that the caller has been given or has put in their place."""
+        return {name: self._module(name) for name in self._exposed if load in (None, PLACES[name][0])}
+
+    def is_changed(self, load: Loader) -> bool:
+        """Whether the servers' copy would give another result, or no gradient."""
+        return any(self._is_changed(name, module) for name, module in self.exposed(load).items())
+
+    @staticmethod
+    @contextmanager
+    def comparing_once() -> Iterator[None]:
+        """Inside it, each module's weights are compared with the checkpoint's only once, and not for every token."""
+        token = _verdicts.set({})
+        try:
+            yield
+        finally:
+            _verdicts.reset(token)
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        """Takes the function that `nn.Module.to` applies to each tensor."""
+        self.anchor = function(self.anchor)
+        self._holders._apply(function)
+
+    def train(self, mode: bool) -> None:
+        self._training = mode
+        self._holders.train(mode)
+
+    def trainable(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The parameters that the caller has unfrozen or brought."""
+        return (item for item in nn.ModuleDict(self.exposed()).named_parameters() if item[1].requires_grad)
+
+    def edited_state(self) -> dict[str, Tensor]:
+        """The tensors that the checkpoint lacks. A head is left out while it is tied, and is kept once it is not."""
+        exposed = self.exposed()
+        state = nn.ModuleDict(exposed).state_dict(keep_vars=True)
+        edited = {key: one.detach() for key, one in state.items() if one.requires_grad or not self._is_stored(key, one)}
+        if (head := state.get(key := f"{HEAD}.weight")) is not None:
+            shared = head is state.get(f"{self.tokens_name}.weight")
+            if shared and self._checkpoint.is_tied:
+                edited.pop(key, None)
+            elif shared or self._checkpoint.is_tied:
+                edited[key] = head.detach().clone()
+        return edited
+
+    def restore(self, key: str, tensor: Tensor) -> bool:
+        """Takes an entry of `edited_state`, and tells whether there is a place for it."""
+        name, _, inner = key.partition(".")
+        if name not in PLACES or name not in self._names:
+            return False
+        module = self.expose(name)
+        if key == f"{HEAD}.weight" and self._checkpoint.is_tied:  # it was saved because it is tied no longer
+            tied = any(module.weight is weight for weight in self.expose(self.tokens_name).parameters())
+            module.weight = nn.Parameter(module.weight.data, module.weight.requires_grad) if tied else module.weight
+        if (own := module.state_dict(keep_vars=True).get(inner)) is None:
+            return False
+        own.data = tensor.to(own, copy=True)
+        for each in self.exposed().values():  # the vocabulary may have been resized
+            if isinstance(each, nn.Embedding | nn.Linear):
+                setattr(each, "out_features" if isinstance(each, nn.Linear) else "num_embeddings", len(each.weight))
+        return True
+
+    def foreign(self) -> dict[str, str]:
+        """The classes of the caller's modules that `restore` could not make again from their tensors."""
+        kinds = {name: type(module) for name, module in self.exposed().items()}
+        stock = {name: (type(original.module), nn.Linear) for name, original in self._exposed.items()}
+        return {name: kind.__name__ for name, kind in kinds.items() if kind not in stock[name]}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [*(name for name, _ in self._checkpoint.outline.base_model.named_children() if name in PLACES), HEAD]
+
+    def _module(self, name: str) -> Any:
+        load, attribute = PLACES[name]
+        return getattr(self.holder(load), attribute)
+
+    def _is_changed(self, name: str, module: nn.Module) -> bool:
+        if _Original(module, _attributes(module)) != self._exposed[name] or is_hooked(module):
+            return True
+        # No version counter sees an edit through `.data`, so the weights themselves are compared.
+        verdicts = {} if (kept := _verdicts.get()) is None else kept
+        if module not in verdicts:
+            state = module.state_dict(prefix=f"{name}.", keep_vars=True)
+            verdicts[module] = any(one.requires_grad or not self._is_stored(key, one) for key, one in state.items())
+        return verdicts[module]
+
+    def _is_stored(self, key: str, tensor: Tensor) -> bool:
+        return self._checkpoint.holds(stock_name(key, self._checkpoint.outline.base_model_prefix), tensor)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    scalars = {name: value for name, value in vars(module).items() if isinstance(value, int | float)}
+    return scalars | {"training": None}

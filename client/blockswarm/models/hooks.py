@@ -1,0 +1,9 @@
+"""Tells whether a caller has attached code to a module, which then has to be called for that code to run."""
+
+from torch import nn
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether it has a hook, or a `forward` that was put in place of its class's."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(hooks) or "forward" in vars(module)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from blockswarm.address import parse_address
 from blockswarm.deadline import TIMEOUT
@@ -12,7 +12,7 @@ from blockswarm.endpoint import Endpoint
 from blockswarm.errors import SwarmError
 from blockswarm.ledgers import Completion, GenerateLedger, Ledger, ScoreLedger, TokenizeLedger
 from blockswarm.lora import AdapterLike, portable
-from blockswarm.native import End, GenerateOptions, Model, Request, Token, parse
+from blockswarm.native import End, GenerateOptions, Model, PromptOptions, Request, Token, parse
 from blockswarm.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ TextLike = str | Sequence[int]
 ContextLike = TextLike | Sequence[dict[str, Any]]
 Contexts = Sequence[ContextLike]
 Candidates = Sequence[Sequence[TextLike]]
+TokenPairs = tuple[list[list[int]], list[list[list[int]]]]
 
 
 class AsyncSwarm:
@@ -92,19 +93,24 @@ class AsyncSwarm:
         adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
+        **options: Any,
     ) -> list[torch.Tensor]:
         """See `Swarm.score`. Here the scores carry no gradient."""
         import torch
 
-        ledger = ScoreLedger(contexts, candidates, portable(adapter))
+        ledger = ScoreLedger(contexts, candidates, parse(options, PromptOptions), portable(adapter))
         await self._fill("score", ledger, timeout, progress)
-        return [torch.tensor(scores, dtype=torch.float32) for scores in ledger.scores]
+        return [torch.tensor(scores, dtype=torch.float32) for scores in ledger.results]
 
-    async def tokenize(self, texts: Contexts) -> list[list[int]]:
+    async def tokenize(self, texts: Contexts, **options: Any) -> list[list[int]]:
         """See `Swarm.tokenize`."""
-        ledger = TokenizeLedger(texts)
+        return (await self.tokenize_pairs(texts, None, **options))[0]
+
+    async def tokenize_pairs(self, contexts: Contexts, candidates: Candidates | None, **options: Any) -> TokenPairs:
+        """See `Swarm.tokenize_pairs`."""
+        ledger = TokenizeLedger(contexts, candidates, parse(options, PromptOptions))
         await self._fill("tokenize", ledger, None, False)
-        return ledger.rows
+        return cast(TokenPairs, (ledger.rows, ledger.results))
 
     async def describe(self) -> Model:
         """See `Swarm.describe`."""

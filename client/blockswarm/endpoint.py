@@ -21,7 +21,7 @@ from blockswarm.address import TOKEN_VARIABLE, Address
 from blockswarm.connection import Connection
 from blockswarm.deadline import Deadline
 from blockswarm.errors import Code, SwarmError
-from blockswarm.native import HEARTBEAT_SECONDS, SLOWEST_UPLOAD, Error, Event, Pinned, Request
+from blockswarm.native import HEARTBEAT_SECONDS, SLOWEST_UPLOAD, Error, Event, Pinned, Request, encode_json
 from blockswarm.protocol import Route, RouteRequest
 from blockswarm.relayed import RELAY_PATH
 
@@ -95,10 +95,7 @@ class Endpoint:
         await self._address.close()
 
     async def _post(self, path: str, request: Request, end: float, again: bool) -> AsyncGenerator[Event, None]:
-        try:
-            body = msgspec.json.encode(request)
-        except UnicodeEncodeError as error:
-            raise SwarmError(f"a text is not valid Unicode: {error}") from None
+        body = encode_json(request)
         async with self._guard(SILENCE_SECONDS + len(body) / SLOWEST_UPLOAD, end):
             response = await self._send("POST", path, body, again)
         async with response:  # leaving it early closes the socket, which ends the gateway's work

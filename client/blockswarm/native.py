@@ -17,6 +17,10 @@ from blockswarm.protocol import Count, Lora, ModelInfo, Pin
 
 MAX_JOBS = 4096  # generations or contexts in one request; `Swarm` sends a longer call as several
 MAX_CANDIDATES = 65536  # in one request, likewise
+MAX_MESSAGES = 16384  # of all the chats in one request, likewise
+MAX_JSON_BYTES = 16 << 20  # of a body, without the caller's own adapter
+MAX_JSON_VALUES = 1 << 21  # in a body: token ids, above all
+MAX_JSON_OBJECTS = 1 << 19  # strings, lists and objects in a body; a logit_bias has a string for each token
 MAX_BODY_BYTES = 256 << 20  # room for the caller's own adapter
 HEARTBEAT_SECONDS = 2.0  # an answer with nothing to say sends an empty line this often
 SLOWEST_UPLOAD = 1e5  # bytes a second
@@ -34,7 +38,20 @@ class Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
     pass
 
 
-class Options(Strict, frozen=True, kw_only=True):
+class PromptOptions(Strict, frozen=True, kw_only=True):
+    """How a text or a chat becomes tokens. The last three are those of transformers' `apply_chat_template`."""
+
+    add_special_tokens: bool = True  # to a text, as the tokenizer does; a chat has those of its template
+    add_generation_prompt: bool | None = None  # None adds it, unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if self.add_generation_prompt and self.continue_final_message:
+            raise ValueError("add_generation_prompt and continue_final_message cannot both be true")
+
+
+class Options(PromptOptions, frozen=True, kw_only=True):
     """How tokens are picked, and what ends a text."""
 
     temperature: Annotated[float, Meta(ge=0, le=100)] = 0.0
@@ -44,7 +61,7 @@ class Options(Strict, frozen=True, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: dict[Count, Annotated[float, Meta(ge=-100, le=100)]] = {}
+    logit_bias: dict[Annotated[int, Meta(ge=0, lt=2**31)], Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Meta(max_length=64)] = []
     ignore_eos: bool = False
@@ -52,7 +69,6 @@ class Options(Strict, frozen=True, kw_only=True):
 
 class GenerateOptions(Options, frozen=True, kw_only=True):
     max_new_tokens: Count | None = None  # None goes on to the end of the text, or of the context
-    add_special_tokens: bool = False
 
 
 class TextPart(Strict, frozen=True, kw_only=True):
@@ -64,10 +80,17 @@ class ChatMessage(Strict, frozen=True, kw_only=True):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[TextPart]
     name: str | None = None
+    reasoning_content: str | None = None  # an answer's reasoning, under any of the names that clients give it
+    reasoning: str | None = None
+    thinking: str | None = None
 
 
 Text = str | list[int]
 Context = str | list[int | ChatMessage]
+
+
+def is_chat(context: Context | Text) -> bool:
+    return bool(context) and all(isinstance(item, ChatMessage) for item in context)
 
 
 class Job(Strict, frozen=True, kw_only=True):
@@ -79,7 +102,7 @@ class Job(Strict, frozen=True, kw_only=True):
 class Request(Strict, frozen=True, kw_only=True):
     adapter: str | Lora | None = None
     pin: Pin | None = None  # from an earlier answer to the same call
-    timeout: Seconds = TIMEOUT  # the longest wait for a route or a step
+    timeout: Seconds = TIMEOUT  # the longest wait for the tokenizer, a route or a step
 
 
 class GenerateRequest(Request, frozen=True, kw_only=True):
@@ -90,10 +113,13 @@ class GenerateRequest(Request, frozen=True, kw_only=True):
 class ScoreRequest(Request, frozen=True, kw_only=True):
     contexts: list[Context]
     candidates: list[list[Text]]
+    options: PromptOptions = msgspec.field(default_factory=PromptOptions)
 
 
 class TokenizeRequest(Request, frozen=True, kw_only=True):
     texts: list[Context]
+    candidates: list[list[Text]] | None = None  # a list for each text, to be tokenized as they would be for scoring
+    options: PromptOptions = msgspec.field(default_factory=PromptOptions)
 
 
 class BaseEvent(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
@@ -111,7 +137,14 @@ class Start(BaseEvent, frozen=True):
 
     index: int
     cached: int = 0  # prompt tokens that the prefix cache held
-    logprobs: list[float] | None = None  # if asked for: of the prompt's tokens after the first
+
+
+class Echoed(BaseEvent, frozen=True):
+    """The log-probabilities of job `index`'s prompt, from its token `start` on. Only OpenAI's `echo` asks for them."""
+
+    index: int
+    start: int
+    logprobs: list[float]
     top: list[Top] | None = None
 
 
@@ -138,7 +171,10 @@ class Scores(BaseEvent, frozen=True):
 
 
 class Tokens(BaseEvent, frozen=True):
+    """Of the next texts, in order."""
+
     rows: list[list[int]]
+    candidates: list[list[list[int]]] | None = None  # for each row, if the request had any
 
 
 class Model(BaseEvent, frozen=True):
@@ -152,7 +188,16 @@ class Error(BaseEvent, frozen=True):
     code: Code
 
 
-Event = Pinned | Start | Token | End | Scores | Tokens | Model | Error
+Event = Pinned | Start | Echoed | Token | End | Scores | Tokens | Model | Error
+
+
+def encode_json(value: object) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError as error:
+        raise SwarmError(f"a text is not valid Unicode: {error}") from None
+    except TypeError as error:
+        raise SwarmError(f"an option is not JSON: {error}") from None
 
 
 def parse(fields: Mapping[str, Any], kind: type[T]) -> T:

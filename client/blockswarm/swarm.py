@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, Self
 
-from blockswarm.async_swarm import AsyncSwarm, Candidates, ContextLike, Contexts
+from blockswarm.async_swarm import AsyncSwarm, Candidates, ContextLike, Contexts, TokenPairs
 from blockswarm.background import Background, time_limit
 from blockswarm.deadline import TIMEOUT
 from blockswarm.errors import SwarmError
-from blockswarm.ledgers import Completion, paired
+from blockswarm.ledgers import Completion
 from blockswarm.lora import AdapterLike
-from blockswarm.native import Model
+from blockswarm.native import Model, PromptOptions
 from blockswarm.protocol import ModelInfo, Transport
 
 if TYPE_CHECKING:
@@ -81,11 +80,13 @@ class Swarm:
         adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
+        **options: Any,
     ) -> list[torch.Tensor]:
         """For each context, the summed log-probability of each of its candidates.
 
-        Context and candidate are tokenized apart, with no special tokens. With an adapter from `new_adapter`, and
-        gradients enabled, the scores are differentiable.
+        A context is tokenized as `generate` would, under the options of `blockswarm.native.PromptOptions`, and a
+        candidate as its continuation. With an adapter from `new_adapter`, and gradients enabled, the scores are
+        differentiable.
         """
         import torch
 
@@ -93,8 +94,8 @@ class Swarm:
             from blockswarm import training
 
             with time_limit(timeout):
-                return training.score(self, *self._tokenize_pairs(contexts, candidates), adapter, progress)
-        call = self._async.score(contexts, candidates, adapter=adapter, timeout=timeout, progress=progress)
+                return training.score(self, *self.tokenize_pairs(contexts, candidates, **options), adapter, progress)
+        call = self._async.score(contexts, candidates, adapter=adapter, timeout=timeout, progress=progress, **options)
         return self.background.run(call)
 
     def evaluate(
@@ -105,12 +106,13 @@ class Swarm:
         adapter: AdapterLike = None,
         timeout: float | None = None,
         progress: bool | None = None,
+        **options: Any,
     ) -> list[Evaluation]:
         """Like `score`, with the final hidden states of contexts and candidates, for the caller's own heads."""
         from blockswarm import training
 
         with time_limit(timeout):
-            return training.evaluate(self, *self._tokenize_pairs(contexts, candidates), adapter, progress)
+            return training.evaluate(self, *self.tokenize_pairs(contexts, candidates, **options), adapter, progress)
 
     def new_adapter(self, config: Any) -> Adapter:
         """A trainable LoRA for the remote blocks, from a PEFT `LoraConfig`. Its weights stay with the caller."""
@@ -126,14 +128,23 @@ class Swarm:
         optimizer: torch.optim.Optimizer,
         **options: Any,
     ) -> float:
-        """One optimizer step, in minibatches. `blockswarm.training.update` has the options, `adapter` among them."""
+        """One optimizer step, in minibatches.
+
+        The options are those of `blockswarm.training.update`, `adapter` among them, and of `tokenize`.
+        """
         from blockswarm import training
 
-        return training.update(self, *self._tokenize_pairs(contexts, candidates), loss_fn, optimizer, **options)
+        prompt = {name: options.pop(name) for name in PromptOptions.__struct_fields__ if name in options}
+        pairs = self.tokenize_pairs(contexts, candidates, **prompt)
+        return training.update(self, *pairs, loss_fn, optimizer, **options)
 
-    def tokenize(self, texts: Contexts) -> list[list[int]]:
-        """The tokens that each would be as a context."""
-        return self.background.run(self._async.tokenize(texts))
+    def tokenize(self, texts: Contexts, **options: Any) -> list[list[int]]:
+        """The tokens that each would be as a context. The options are those of `blockswarm.native.PromptOptions`."""
+        return self.background.run(self._async.tokenize(texts, **options))
+
+    def tokenize_pairs(self, contexts: Contexts, candidates: Candidates, **options: Any) -> TokenPairs:
+        """The tokens of the contexts, and of each one's candidates, as `score` would take them."""
+        return self.background.run(self._async.tokenize_pairs(contexts, candidates, **options))
 
     def describe(self) -> Model:
         """The served model's facts and config, and whether it has a chat template. Waits until a server knows."""
@@ -148,11 +159,6 @@ class Swarm:
     def status(self) -> dict[str, Any]:
         """The servers and their blocks, as at `/v1/swarm`."""
         return self.background.run(self._async.status())
-
-    def _tokenize_pairs(self, contexts: Any, candidates: Any) -> tuple[list[list[int]], list[list[list[int]]]]:
-        contexts, candidates = paired(contexts, candidates)
-        rows = iter(self.tokenize([*contexts, *chain(*candidates)]))
-        return list(islice(rows, len(contexts))), [list(islice(rows, len(texts))) for texts in candidates]
 
     def _keeping(self, pieces: Iterator[str]) -> Iterator[str]:
         """Holds on to `self`, so that `Swarm(url).stream(...)` is not closed under its reader."""

@@ -15,7 +15,7 @@ class Oracle:
             self.model = PeftModel.from_pretrained(self.model, adapter)
 
     def ids(self, text):
-        return self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else list(text)
+        return self.tokenizer.encode(text) if isinstance(text, str) else list(text)
 
     def chat_ids(self, messages):
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

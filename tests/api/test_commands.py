@@ -11,6 +11,7 @@ from rich.console import Console
 from blockswarm.cli import main
 from blockswarm.commands.status import draw
 from blockswarm.commands.terminal import printable
+from tests.api.texts import user
 
 
 @pytest.fixture
@@ -27,10 +28,6 @@ def command(running, monkeypatch, capsys):
 
 def python(program):
     return subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def test_help_lists_every_command_and_imports_none():

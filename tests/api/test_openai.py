@@ -1,5 +1,6 @@
 """The official `openai` package against a gateway, with transformers as the oracle."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -15,8 +16,9 @@ from pytest import approx
 
 from benchmarks.swarm import cache_is_free
 from blockswarm.errors import SwarmError
-from blockswarm_server.gateway.api import bodies
+from blockswarm_server.gateway.api import uploads
 from blockswarm_server.gateway.api.choices import ChatChoices, Delta
+from blockswarm_server.gateway.api.pacing import Pacer
 from blockswarm_server.gateway.errors import answer_errors
 from tests.api.gateway import post
 from tests.api.oracle import Oracle
@@ -208,7 +210,15 @@ def test_a_client_that_disconnects_frees_its_cache(running, stream):
         (complete, {"prompt": [2**70]}, "is outside"),
         (complete, {"prompt": [5, "a"]}, "prompt must be"),
         (complete, {"prompt": "x" * 2040, "stream": True}, "maximum context length is 2048 tokens, but 2056"),
-        (complete, {"prompt": "x" * 10**7}, "cannot fit the model's context"),
+        (complete, {"prompt": "x" * 10**6}, "maximum context length is 2048 tokens, but a text of 1000000"),
+        (complete, {"extra_body": {"chat_template_kwargs": {"a": 1}}}, "are for chats"),
+        (chat, {"extra_body": {"add_special_tokens": True}}, "add_special_tokens"),
+        (
+            chat,
+            {"extra_body": {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}},
+            "cannot set 'chat_template'",
+        ),
+        (chat, {"extra_body": {"add_generation_prompt": True, "continue_final_message": True}}, "cannot both"),
     ],
 )
 def test_a_wrong_request_is_a_400_that_names_the_cause(client, ask, options, cause):
@@ -241,9 +251,9 @@ def test_malformed_bodies_harm_nobody(running, client, path):
 
 
 async def test_a_body_that_stops_arriving_is_given_up(monkeypatch):
-    monkeypatch.setattr(bodies, "BODY_SECONDS", 0)
+    monkeypatch.setattr(uploads, "BODY_SECONDS", 0)
     app = web.Application(middlewares=[answer_errors])
-    app.router.add_post("/", bodies.read_fields)
+    app.router.add_post("/", partial(uploads.read_fields, pacer=Pacer(asyncio.Lock())))
     async with TestClient(TestServer(app)) as http:
         answer = await http.post("/", data=b"{", headers={"Content-Length": "2"})
         assert answer.status == 408
@@ -251,7 +261,7 @@ async def test_a_body_that_stops_arriving_is_given_up(monkeypatch):
 
 
 def test_a_chats_choices_open_in_order_whichever_starts_first():
-    choices = ChatChoices(None, logprobs=False)
+    choices = ChatChoices(None, [], logprobs=False)
     opened = [[chunk["index"] for chunk in choices.chunks(Delta(index, "", opens=True))] for index in (1, 0, 3, 2)]
     assert opened == [[0, 1], [], [2, 3], []]
 

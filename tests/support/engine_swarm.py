@@ -31,6 +31,3 @@ class EngineSwarm(Swarm):
 
     def config(self):
         return Path(self.info().name, "config.json").read_text()
-
-    def tokenize(self, texts):
-        return texts

@@ -101,7 +101,7 @@ class Chat:
         try:
             turns, tokens, room = self._fit(turns)
             options = self._options | changes | {"max_new_tokens": room}
-            echo(self._swarm.stream(tokens, **options), shown)
+            echo(self._swarm.stream([*self._system, *turns], **options), shown)
             if self._interactive:
                 self._note(f"{monotonic() - began:.1f} s, after {len(tokens)} of {self._info.max_context} tokens")
         except KeyboardInterrupt:
@@ -117,8 +117,9 @@ class Chat:
     def _fit(self, turns: list[dict[str, str]]) -> tuple[list[dict[str, str]], list[int], int]:
         """Forgets the oldest exchanges until an answer fits. Returns the rest, its tokens and the answer's limit."""
         context, limit = self._info.max_context, self._options["max_new_tokens"]
+        variables = self._options["chat_template_kwargs"]
         for start in range(0, len(turns), 2):
-            [tokens] = self._swarm.tokenize([[*self._system, *turns[start:]]])
+            [tokens] = self._swarm.tokenize([[*self._system, *turns[start:]]], chat_template_kwargs=variables)
             if len(tokens) + min(limit, context // 4) <= context:
                 break
         if start and len(tokens) < context:  # or the message alone is too long, and nothing is forgotten

@@ -32,4 +32,4 @@ def run(args: Namespace) -> None:
     with reach(args) as swarm:
         if args.system or (not args.raw and swarm.describe().has_chat_template):
             prompt = [*opening(args), {"role": "user", "content": prompt}]
-        echo(swarm.stream(prompt, add_special_tokens=True, **sampling_options(args)), [])
+        echo(swarm.stream(prompt, **sampling_options(args)), [])

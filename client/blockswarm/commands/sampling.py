@@ -1,9 +1,13 @@
 """The flags that `generate` and `chat` share."""
 
+import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-_OPTIONS = ("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop", "adapter")
+_OPTIONS = (
+    *("max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"),
+    *("adapter", "chat_template_kwargs"),
+)
 
 
 def add_sampling_flags(parser: ArgumentParser, new_tokens: int) -> None:
@@ -19,6 +23,12 @@ def add_sampling_flags(parser: ArgumentParser, new_tokens: int) -> None:
     group.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be given again")
     group.add_argument("--adapter", metavar="NAME", help="one of the swarm's adapters")
     group.add_argument("--system", metavar="TEXT", help="the system message of the conversation")
+    group.add_argument(
+        "--chat-template-kwargs",
+        type=json.loads,
+        metavar="JSON",
+        help="""options of the chat template, such as '{"enable_thinking": false}'""",
+    )
 
 
 def sampling_options(args: Namespace) -> dict[str, Any]:

@@ -18,8 +18,6 @@ from blockswarm_server.gateway.request_ids import follow_requests
 from blockswarm_server.mesh.probes import metrics, probe
 from blockswarm_server.mesh.watched import WatchedFile, secrets_in
 
-BODY_BYTES = 16 << 20
-
 
 def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Application:
     def unready() -> str | None:
@@ -30,7 +28,7 @@ def build_app(fleet: Fleet, relay: Relay, settings: GatewaySettings) -> web.Appl
     async def swarm(_request: web.Request) -> web.Response:
         return web.Response(body=msgspec.json.encode(overview(fleet, settings)), content_type="application/json")
 
-    app = web.Application(middlewares=[answer_errors, _require_token(settings.token_file)], client_max_size=BODY_BYTES)
+    app = web.Application(middlewares=[answer_errors, _require_token(settings.token_file)])
     app.add_routes([probe("/healthz"), probe("/readyz", unready), metrics(fleet.metrics.registry)])
     app.add_routes([web.get("/v1/swarm", swarm), web.get(RELAY_PATH, relay.serve)])
     app.add_routes(api.routes(fleet, settings))

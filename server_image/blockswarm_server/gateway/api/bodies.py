@@ -1,18 +1,18 @@
-"""Reads request bodies. An OpenAI option is honoured or refused by name, and never ignored."""
+"""The bodies of OpenAI's requests. An option is honoured or refused by name, and never ignored."""
 
-import asyncio
 from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
 from aiohttp import web
 from msgspec import Meta
+from msgspec.structs import replace
 
 from blockswarm.deadline import TIMEOUT
 from blockswarm.errors import SwarmError
-from blockswarm.native import SLOWEST_UPLOAD, ChatMessage, Options, Seconds, Strict, parse
+from blockswarm.native import MAX_MESSAGES, ChatMessage, Options, Seconds, Strict, parse
 from blockswarm.protocol import MAX_TOP, Count
-
-BODY_SECONDS = 30  # beyond what the slowest upload takes; a stalled one would hold its memory for ever
+from blockswarm_server.gateway.api.pacing import Pacer
+from blockswarm_server.gateway.api.uploads import check_count, read_fields
+from blockswarm_server.gateway.api.vocabulary import Vocabulary
 
 # What OpenAI has and we lack, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -55,6 +55,7 @@ class Body(Options, frozen=True, kw_only=True):
     timeout: Seconds = TIMEOUT
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.stream_options and not self.stream:
             raise ValueError("stream_options needs stream: true")
 
@@ -64,6 +65,11 @@ class CompletionBody(Body, frozen=True, kw_only=True):
     max_tokens: Count = 16
     logprobs: Alternatives | None = None
     echo: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chat_template_kwargs or self.continue_final_message or self.add_generation_prompt:
+            raise ValueError("chat_template_kwargs, add_generation_prompt and continue_final_message are for chats")
 
     @property
     def prompts(self) -> list[Any]:
@@ -82,6 +88,7 @@ class ChatBody(Body, frozen=True, kw_only=True):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+    add_special_tokens: Literal[False] = False  # the template writes them
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,29 +101,26 @@ class ChatBody(Body, frozen=True, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-async def read_fields(request: web.Request) -> dict[str, Any]:
-    if (request.content_length or 0) > request.client_max_size:
-        raise SwarmError(f"the body is larger than the limit of {request.client_max_size >> 20} MiB", "too_large")
-    patience = BODY_SECONDS + (request.content_length or request.client_max_size) / SLOWEST_UPLOAD
-    try:
-        async with asyncio.timeout(patience):
-            return msgspec.json.decode(await request.read(), type=dict[str, Any])
-    except TimeoutError:
-        raise web.HTTPRequestTimeout(text=f"the body was not complete after {patience:.0f} s") from None
-    except web.RequestPayloadError:
-        raise SwarmError("the body is not encoded as its headers say") from None
-    except (ValueError, RecursionError) as error:
-        raise SwarmError(f"the body is not a JSON object: {error}") from None
-
-
-async def read_openai(request: web.Request, kind: type[B]) -> B:
-    fields = await read_fields(request)
+async def read_openai(request: web.Request, kind: type[B], pacer: Pacer) -> tuple[B, set[str]]:
+    """Returns the body, and the names of the options that it sets."""
+    fields = await read_fields(request, pacer)
     for name in fields.keys() & UNSUPPORTED.keys():
         if fields.pop(name) not in (None, *UNSUPPORTED[name]):
             raise SwarmError(f"the option {name!r} is not supported")
+    for name in LABELS:
+        fields.pop(name, None)
     if isinstance(messages := fields.get("messages"), list):
+        check_count(len(messages), MAX_MESSAGES, "chat messages")
         fields["messages"] = [_without_blanks(message) for message in messages]
-    return parse({name: value for name, value in fields.items() if name not in LABELS}, kind)
+    return parse(fields, kind), {name for name in kind.__struct_fields__ if fields.get(name) is not None}
+
+
+def with_defaults(body: B, given: set[str], vocabulary: Vocabulary) -> B:
+    """Takes the sampling options that a request left out from the model's generation_config.json."""
+    defaults = vocabulary.sampling_defaults
+    if vocabulary.is_greedy and given.isdisjoint({"top_k", "top_p", "min_p"}):  # each of those asks for sampling
+        defaults = defaults | {"temperature": 0.0}
+    return replace(body, **{name: value for name, value in defaults.items() if name not in given})
 
 
 def _without_blanks(message: Any) -> Any:

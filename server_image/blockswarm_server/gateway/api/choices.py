@@ -1,12 +1,13 @@
 """Gives a generation's updates the shapes of OpenAI's choices. A whole choice is its streamed chunks, joined."""
 
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from blockswarm.native import End, FinishReason, Start, Token, Top
+from blockswarm.native import Echoed, End, FinishReason, Start, Token, Top
 from blockswarm_server.gateway.api.generation import Update
-from blockswarm_server.gateway.api.vocabulary import Vocabulary
+from blockswarm_server.gateway.api.vocabulary import Row, Vocabulary
+from blockswarm_server.gateway.tokenizer.messages import count_characters
 
 Json = dict[str, Any]
 Logprobs = dict[str, list[Any]]
@@ -20,39 +21,30 @@ class Delta(NamedTuple):
     opens: bool = False
 
 
-class Echo(NamedTuple):
-    text: str
-    tokens: list[int]
-
-
 class Choices(ABC):
+    """`rows` has the prompt of each choice."""
+
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, vocabulary: Vocabulary, logprobs: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, rows: list[Row], logprobs: bool) -> None:
         self._vocabulary = vocabulary
+        self._rows = rows
         self._logprobs = logprobs
         self._opened = 0
+        self._at_start = [row.opens for row in rows]  # whether a choice's next token is the first of a text
 
     def delta(self, update: Update) -> Delta | None:
         if isinstance(update, Token):
-            return Delta(update.index, update.text, self._describe(update) if self._logprobs else None)
+            if not self._logprobs:
+                return Delta(update.index, update.text)
+            first = self._at_start[update.index]
+            self._at_start[update.index] &= update.id in self._vocabulary.special
+            return Delta(update.index, update.text, self._describe(update, first))
         if isinstance(update, End):
             return Delta(update.index, update.text, reason=update.reason)
-        return self._opening(update)
-
-    def whole(self, deltas: list[Delta]) -> Json:
-        logprobs: Logprobs = defaultdict(list)
-        for delta in deltas:
-            for name, values in (delta.logprobs or {}).items():
-                logprobs[name] += values
-        return {
-            "index": deltas[0].choice,
-            **self._whole_text("".join(delta.text for delta in deltas)),
-            "logprobs": dict(logprobs) or None,
-            "finish_reason": deltas[-1].reason,
-        }
+        return self._prompt(update)
 
     def chunks(self, delta: Delta) -> list[Json]:
         """OpenAI's client lists a chat's choices as they open, so an opening brings those before it."""
@@ -65,64 +57,66 @@ class Choices(ABC):
         text = self._chunk_text(delta)
         return {"index": delta.choice, **text, "logprobs": delta.logprobs, "finish_reason": delta.reason}
 
-    def _name(self, token: int) -> str:
-        spelling = self._vocabulary.bytes_of(token)
+    def _name(self, token: int, first: bool = False) -> str:
+        spelling = self._vocabulary.bytes_of(token, first)
         try:
             return spelling.decode() or f"token_id:{token}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
     @abstractmethod
-    def _opening(self, start: Start) -> Delta | None: ...
+    def whole_text(self, text: object) -> Json:
+        """The fields in which a whole choice has its text."""
 
     @abstractmethod
-    def _describe(self, token: Token) -> Logprobs: ...
+    def _prompt(self, update: Start | Echoed) -> Delta | None: ...
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _describe(self, token: Token, first: bool) -> Logprobs: ...
 
     @abstractmethod
     def _chunk_text(self, delta: Delta) -> Json: ...
 
 
 class TextChoices(Choices):
+    """Alternatives are keyed by name here, so a token keeps its space even where the text drops it."""
+
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, vocabulary: Vocabulary, logprobs: bool, echoes: list[Echo] | None) -> None:
-        super().__init__(vocabulary, logprobs)
-        self._echoes = echoes
-        self._offsets: Counter[int] = Counter()
+    def __init__(self, vocabulary: Vocabulary, rows: list[Row], logprobs: bool) -> None:
+        super().__init__(vocabulary, rows, logprobs)
+        self._offsets = [len(row.echo.text) if row.echo else 0 for row in rows]  # of each choice's next token
 
-    def _opening(self, start: Start) -> Delta | None:
-        if not self._echoes:
+    def whole_text(self, text: object) -> Json:
+        return {"text": text}
+
+    def _prompt(self, update: Start | Echoed) -> Delta | None:
+        row = self._rows[update.index]
+        if not row.echo:
             return None
-        text, tokens = self._echoes[start.index]
-        logprobs = None
-        if self._logprobs:
-            tops = start.top or [[] for _ in tokens[1:]]
-            logprobs = self._table(start.index, tokens, [None, *(start.logprobs or ())], [None, *tops])
-            logprobs["text_offset"] = [min(offset, len(text)) for offset in logprobs["text_offset"]]
-            self._offsets[start.index] = len(text)
-        return Delta(start.index, text, logprobs)
+        if isinstance(update, Start):
+            first = self._table(row.tokens[:1], [None], [None], [0]) if self._logprobs else None
+            return Delta(update.index, row.echo.text, first)
+        part = slice(update.start, update.start + len(update.logprobs))
+        tokens, offsets = row.tokens[part], memoryview(row.echo.offsets).cast("i")[part].tolist()
+        tops = update.top or [[] for _ in tokens]
+        return Delta(update.index, "", self._table(tokens, update.logprobs, tops, offsets))
 
-    def _describe(self, token: Token) -> Logprobs:
-        return self._table(token.index, [token.id], [token.logprob], [token.top])
+    def _describe(self, token: Token, first: bool) -> Logprobs:
+        offset = self._offsets[token.index]
+        if token.id not in self._vocabulary.special:
+            self._offsets[token.index] += count_characters(self._vocabulary.bytes_of(token.id, first))
+        return self._table([token.id], [token.logprob], [token.top], [offset])
 
-    def _table(self, choice: int, tokens: list[int], logprobs: list[float | None], tops: list[Top | None]) -> Logprobs:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offsets[choice])
-            if token not in self._vocabulary.special:
-                self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in self._vocabulary.bytes_of(token))
+    def _table(
+        self, tokens: list[int], logprobs: Sequence[float | None], tops: Sequence[Top | None], offsets: list[int]
+    ) -> Logprobs:
         alternatives = [
             None if logprob is None else {self._name(id): value for id, value in [*(top or ()), (token, logprob)]}
             for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
         ]
         names = [self._name(token) for token in tokens]
-        return {"tokens": names, "token_logprobs": logprobs, "top_logprobs": alternatives, "text_offset": offsets}
-
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+        return {"tokens": names, "token_logprobs": [*logprobs], "top_logprobs": alternatives, "text_offset": offsets}
 
     def _chunk_text(self, delta: Delta) -> Json:
         return {"text": delta.text}
@@ -131,20 +125,22 @@ class TextChoices(Choices):
 class ChatChoices(Choices):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _opening(self, start: Start) -> Delta:
-        return Delta(start.index, "", opens=True)
+    def whole_text(self, text: object) -> Json:
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _describe(self, token: Token) -> Logprobs:
+    def _prompt(self, update: Start | Echoed) -> Delta:
+        return Delta(update.index, "", opens=True)
+
+    def _describe(self, token: Token, first: bool) -> Logprobs:
         if token.id in self._vocabulary.eos and not token.text:  # not part of the message
             return {"content": []}
-        alternatives = [self._entry(*alternative) for alternative in token.top or ()]
-        return {"content": [{**self._entry(token.id, token.logprob), "top_logprobs": alternatives}]}
+        alternatives = [self._entry(id, logprob, first) for id, logprob in token.top or ()]
+        return {"content": [{**self._entry(token.id, token.logprob, first), "top_logprobs": alternatives}]}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._vocabulary.bytes_of(token))}
-
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _entry(self, token: int, logprob: float, first: bool) -> Json:
+        """The entries' bytes join to the message."""
+        spelling = self._vocabulary.bytes_of(token, first)
+        return {"token": self._name(token, first), "logprob": logprob, "bytes": list(spelling)}
 
     def _chunk_text(self, delta: Delta) -> Json:
         if delta.opens:

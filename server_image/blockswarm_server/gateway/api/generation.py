@@ -8,26 +8,32 @@ leaves the text as it would have been.
 import asyncio
 import math
 import secrets
-from collections.abc import Callable
+from array import array
+from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass, field
 from time import perf_counter
 
+from msgspec.structs import replace
+
 from blockswarm.arrays import Array
-from blockswarm.errors import SwarmError
-from blockswarm.native import End, Options, Start, Token
-from blockswarm.protocol import PAGE_TOKENS, Result, Sample, Sampling, Score
+from blockswarm.native import Echoed, End, Options, Start, Token
+from blockswarm.protocol import PAGE_TOKENS, Sample, Sampling, Score, is_long
 from blockswarm.session import Sequence
 from blockswarm_server.gateway.api.drafts import Drafter, draft_limit
 from blockswarm_server.gateway.api.lanes import in_lanes
 from blockswarm_server.gateway.api.target import Target
-from blockswarm_server.gateway.api.transcript import Transcript
+from blockswarm_server.gateway.api.transcript import Endings, Transcript
 
 STREAMS_PER_REPLICA = 64  # of one request at a time
 LONGEST_LEAD = 63  # steps that servers take by themselves; their pages reach the prefix cache only with a later step
 DRAW_STRIDE = 0x9E3779B97F4A7C15  # keeps the draws of one seed apart from those of its neighbours
+ECHO_VALUES = 1 << 16  # log-probabilities of a prompt that are asked for at a time
+ECHO_TOKENS = 256  # of a prompt in one update
+REPLAY_TOKENS = 512  # of those that a caller has received, that are turned into text at a time
+JOB_ITEMS = 1000  # what starting a job costs, in the items of `pacing`
 
-Update = Start | Token | End
+Update = Start | Echoed | Token | End
 Emit = Callable[[Update], None]
 
 
@@ -35,11 +41,12 @@ Emit = Callable[[Update], None]
 class Prompt:
     tokens: list[int]
     draw: int
+    opens: bool  # as in `Row`
     received: list[int] = field(default_factory=list)
 
 
 class Generation:
-    """Continues each of a request's prompts. Constructing it checks the request.
+    """Continues each of a request's prompts.
 
     `top` asks for that many alternatives to each token; with None not even a token's own log-probability is computed.
     `echo` asks for the log-probabilities of the prompts' tokens.
@@ -54,15 +61,23 @@ class Generation:
         top: int | None = 0,
         echo: bool = False,
     ) -> None:
-        target.vocabulary.check(list(options.logit_bias))
-        for prompt in prompts:
-            target.check_length(len(prompt.tokens), 1 if limit is None else limit, "completion")
-            target.vocabulary.check(prompt.received)
-        self._target, self._prompts, self._options = target, prompts, options
+        self._target, self._prompts = target, prompts
         self._limit, self._top, self._scored, self._echo = limit, top or 0, top is not None, echo
-        self._seed = secrets.randbits(63) if options.seed is None else options.seed
+        self._endings = Endings(target.vocabulary, options)
+        self._sampling = _sampling(options)
 
-    async def run(self, emit: Emit) -> None:
+    async def check(self) -> None:
+        """Refuses a request that is wrong, before any of it runs."""
+        target, biased = self._target, list(self._sampling.logit_bias or ())
+        await target.pacer.spend(len(biased))
+        target.vocabulary.check(biased)
+        for prompt in self._prompts:
+            target.check_length(len(prompt.tokens), self._limit_of(prompt), "completion")
+            await target.pacer.spend(len(prompt.received))
+            target.vocabulary.check(prompt.received)
+
+    async def run(self, emit: Emit, room: Callable[[], Awaitable[None]]) -> None:
+        """`room` waits until the caller has read enough of the answer for another job to start."""
         target, backend, prompts = self._target, self._target.backend, self._prompts
         waiting = enumerate(prompts)
         started = asyncio.Event()
@@ -70,15 +85,18 @@ class Generation:
         async def lane() -> None:
             nonlocal started
             for index, prompt in waiting:
-                if index and len(prompt.tokens) > 2 * PAGE_TOKENS and prompt.tokens == prompts[index - 1].tokens:
+                if index and len(prompt.tokens) > 2 * PAGE_TOKENS and _same(prompt, prompts[index - 1]):
                     own = started
                     await own.wait()  # by then the prefix cache holds the prompt
                 else:
                     started = own = asyncio.Event()
+                await room()
+                transcript = await self._transcript(prompt)
+                await target.pacer.spend(JOB_ITEMS + len(prompt.tokens) + len(prompt.received))
                 backend.streams += 1
                 try:
                     with target.sequence(self._length(prompt)) as sequence:
-                        await self._continue(sequence, index, emit, own)
+                        await self._continue(sequence, index, transcript, emit, own)
                 finally:
                     backend.streams -= 1
 
@@ -87,17 +105,18 @@ class Generation:
         with closing(target):
             await in_lanes(min(len(prompts), fit * backend.fleet.replicas), lane)
 
-    async def _continue(self, sequence: Sequence, index: int, emit: Emit, started: asyncio.Event) -> None:
+    async def _continue(
+        self, sequence: Sequence, index: int, transcript: Transcript, emit: Emit, started: asyncio.Event
+    ) -> None:
         backend, prompt = self._target.backend, self._prompts[index]
-        transcript = self._transcript(prompt)
-        tokens = [*prompt.tokens, *prompt.received]
-        sampling = self._sampling(prompt.draw)
-        drafter = Drafter(tokens) if backend.settings.speculation else None
+        tokens = array("i", prompt.tokens + prompt.received)  # penalties send them all with each step, as these bytes
+        sampling = replace(self._sampling, seed=(self._sampling.seed + prompt.draw * DRAW_STRIDE) % 2**63)
+        drafter = Drafter(tokens) if backend.settings.speculation and not transcript.reason else None
 
-        inputs, echoed = tokens[:], Result()
-        if self._echo and len(tokens) > 1:
-            echoed = await sequence.append(Array.of_tokens(tokens[:-1]), Score(tokens[1:], self._top))
-            inputs = tokens[-1:]
+        echoed = self._echo and len(tokens) > 1
+        if echoed:
+            await self._score_prompt(sequence, index, emit)
+        inputs = tokens[sequence.length :].tolist()
         first, ahead = True, 0
         while not transcript.reason:
             draft: list[int] = []
@@ -105,13 +124,14 @@ class Generation:
                 ahead -= 1
             else:
                 draft, ahead = self._plan(drafter, transcript.left - 1, sampling)
-            history = Array.of_tokens(tokens + draft) if sampling.penalizes else None
+            history = Array.of_tokens(tokens + array("i", draft)) if sampling.penalizes else None
             sample = Sample(sampling, 1 + len(draft), self._top, history, len(prompt.tokens), self._scored, ahead)
             began = perf_counter()
             result = await sequence.append(Array.of_tokens(inputs + draft), sample)
             assert result.tokens
             if first:
-                emit(Start(index, result.reused, echoed.logprobs, echoed.top))
+                if not echoed:
+                    emit(Start(index, result.reused))
                 started.set()
 
             for at, token in enumerate(result.tokens):
@@ -129,9 +149,26 @@ class Generation:
                 drafter.observe(len(draft), at + 1, perf_counter() - began)
             inputs, first = [token], False
         if first:
-            emit(Start(index, 0, echoed.logprobs, echoed.top))
+            if not echoed:
+                emit(Start(index))
             started.set()
         emit(End(index, transcript.flush(), transcript.reason))
+
+    async def _score_prompt(self, sequence: Sequence, index: int, emit: Emit) -> None:
+        """Starts the job with its prompt's log-probabilities. They come in parts, so that few are held at once."""
+        tokens, switch = self._prompts[index].tokens, self._target.info.short_context
+        while (done := sequence.length) < len(tokens) - 1:
+            stop = min(done + ECHO_VALUES // (1 + self._top), len(tokens) - 1)
+            if is_long(len(tokens) - 1, switch):  # then every part must be computed with the long rope
+                stop = max(stop, switch + 1)
+            score = Score(tokens[done + 1 : stop + 1], self._top)
+            result = await sequence.append(Array.of_tokens(tokens[done:stop]), score)
+            assert result.logprobs
+            if not done:
+                emit(Start(index))
+            for at in range(0, stop - done, ECHO_TOKENS):
+                part = slice(at, at + ECHO_TOKENS)
+                emit(Echoed(index, done + 1 + at, result.logprobs[part], result.top and result.top[part]))
 
     def _plan(self, drafter: Drafter | None, room: int, sampling: Sampling) -> tuple[list[int], int]:
         """A draft for the next step, or else how many steps the servers may take after it by themselves."""
@@ -144,28 +181,37 @@ class Generation:
     def _length(self, prompt: Prompt) -> int:
         return len(prompt.tokens) + (self._limit or 0)
 
-    def _transcript(self, prompt: Prompt) -> Transcript:
+    def _limit_of(self, prompt: Prompt) -> int:
+        if self._limit is not None:
+            return self._limit
+        room = min(self._target.info.max_context, self._target.cache_tokens) - len(prompt.tokens)
+        return max(1, len(prompt.received), room)
+
+    async def _transcript(self, prompt: Prompt) -> Transcript:
         """A transcript that has seen what the caller has already received."""
-        target, limit = self._target, self._limit
-        if limit is None:
-            limit = max(1, len(prompt.received), min(target.info.max_context, target.cache_tokens) - len(prompt.tokens))
-        transcript = Transcript(target.vocabulary, self._options, limit)
-        for token in prompt.received:
-            if transcript.reason:
-                raise SwarmError("the received tokens go on past the end of their text")
-            transcript.add(token)
+        transcript = Transcript(self._target.vocabulary, self._endings, self._limit_of(prompt), prompt.opens)
+        for start in range(0, len(prompt.received), REPLAY_TOKENS):
+            tokens = prompt.received[start : start + REPLAY_TOKENS]
+            await self._target.pacer.spend(JOB_ITEMS + len(tokens) * (4 + len(self._endings.stops) // 4))
+            transcript.replay(tokens)
         return transcript
 
-    def _sampling(self, draw: int) -> Sampling:
-        options = self._options
-        return Sampling(
-            seed=(self._seed + draw * DRAW_STRIDE) % 2**63,
-            temperature=options.temperature if options.top_p else 0.0,
-            top_k=max(options.top_k, 0),
-            top_p=options.top_p or 1.0,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            logit_bias=options.logit_bias or None,
-        )
+
+def _same(prompt: Prompt, other: Prompt) -> bool:
+    """The choices of one prompt share its list, which need not be compared then."""
+    return prompt.tokens is other.tokens or prompt.tokens == other.tokens
+
+
+def _sampling(options: Options) -> Sampling:
+    """For draw 0."""
+    return Sampling(
+        seed=secrets.randbits(63) if options.seed is None else options.seed % 2**63,
+        temperature=options.temperature if options.top_p else 0.0,
+        top_k=max(options.top_k, 0),
+        top_p=options.top_p or 1.0,
+        min_p=options.min_p,
+        repetition_penalty=options.repetition_penalty,
+        presence_penalty=options.presence_penalty,
+        frequency_penalty=options.frequency_penalty,
+        logit_bias=options.logit_bias or None,
+    )

@@ -1,8 +1,7 @@
 """The endpoints behind `Swarm`. `blockswarm.native` has their bodies and events."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from itertools import chain, islice
 from typing import TypeVar
 
 from aiohttp import web
@@ -13,6 +12,7 @@ from blockswarm.native import (
     MAX_BODY_BYTES,
     MAX_CANDIDATES,
     MAX_JOBS,
+    Context,
     Error,
     Event,
     GenerateRequest,
@@ -20,15 +20,21 @@ from blockswarm.native import (
     Pinned,
     Request,
     ScoreRequest,
+    Text,
     TokenizeRequest,
     Tokens,
     parse,
 )
-from blockswarm_server.gateway.api.bodies import read_fields
 from blockswarm_server.gateway.api.generation import Generation, Prompt
+from blockswarm_server.gateway.api.pacing import Pacer
 from blockswarm_server.gateway.api.scoring import Scoring
-from blockswarm_server.gateway.api.streaming import Producer, batches, stream
+from blockswarm_server.gateway.api.streaming import Outbox, Producer, batches, stream
 from blockswarm_server.gateway.api.target import Backend, Target
+from blockswarm_server.gateway.api.uploads import check_count, read_fields
+from blockswarm_server.gateway.api.vocabulary import Row
+from blockswarm_server.gateway.tokenizer.messages import MAX_REQUEST_TOKENS
+
+EVENT_TOKENS = 1 << 18  # past this, the next rows go in another `Tokens` event
 
 R = TypeVar("R", bound=Request)
 Emit = Callable[[Event], None]
@@ -42,55 +48,67 @@ class Native:
         self._encoder = Encoder()
 
     async def generate(self, request: web.Request) -> web.StreamResponse:
-        body = await _read(request, GenerateRequest)
-        _check_count(len(body.jobs), MAX_JOBS, "jobs")
+        body, pacer = await self._read(request, GenerateRequest)
+        check_count(len(body.jobs), MAX_JOBS, "jobs")
 
-        async def produce(emit: Emit) -> None:
-            target, options = await self._backend.target(body), body.options
-            rows = await target.vocabulary.encode([job.context for job in body.jobs], options.add_special_tokens)
-            prompts = [Prompt(row, job.draw, job.received) for row, job in zip(rows, body.jobs, strict=True)]
-            await Generation(target, prompts, options, options.max_new_tokens).run(_announcing(target, emit))
+        async def produce(outbox: Outbox[Event]) -> None:
+            target, options = await self._backend.target(body, pacer), body.options
+            rows = await target.encode([job.context for job in body.jobs], options)
+            prompts = [
+                Prompt(row.tokens, job.draw, row.opens, job.received) for row, job in zip(rows, body.jobs, strict=True)
+            ]
+            generation = Generation(target, prompts, options, options.max_new_tokens)
+            await generation.check()
+            await generation.run(_announcing(target, outbox.emit), outbox.room)
 
-        return await self._send(request, produce)
+        return await self._send(request, produce, pacer)
 
     async def score(self, request: web.Request) -> web.StreamResponse:
-        body = await _read(request, ScoreRequest)
-        if len(body.contexts) != len(body.candidates):
-            raise SwarmError(f"{len(body.contexts)} contexts come with {len(body.candidates)} lists of candidates")
-        _check_count(len(body.contexts), MAX_JOBS, "contexts")
-        _check_count(sum(map(len, body.candidates)), MAX_CANDIDATES, "candidates")
+        body, pacer = await self._read(request, ScoreRequest)
+        _check_pairs(body.contexts, body.candidates)
 
-        async def produce(emit: Emit) -> None:
-            target = await self._backend.target(body, bulk=True)
-            contexts = await target.vocabulary.encode(body.contexts)
-            rows = iter(await target.vocabulary.encode(list(chain(*body.candidates))))
-            candidates = [list(islice(rows, len(texts))) for texts in body.candidates]
-            await Scoring(target, contexts, candidates).run(_announcing(target, emit))
+        async def produce(outbox: Outbox[Event]) -> None:
+            target = await self._backend.target(body, pacer, bulk=True)
+            rows = await target.encode(body.contexts, body.options, body.candidates)
+            scoring = Scoring(target, [row.tokens for row in rows], [row.candidates for row in rows])
+            await scoring.run(_announcing(target, outbox.emit))
 
-        return await self._send(request, produce)
+        return await self._send(request, produce, pacer)
 
     async def tokenize(self, request: web.Request) -> web.StreamResponse:
-        body = await _read(request, TokenizeRequest)
-        _check_count(len(body.texts), MAX_JOBS, "texts")
+        body, pacer = await self._read(request, TokenizeRequest)
+        check_count(len(body.texts), MAX_JOBS, "texts")
+        if body.candidates is not None:
+            _check_pairs(body.texts, body.candidates)
 
-        async def produce(emit: Emit) -> None:
-            emit(Tokens(await (await self._backend.target(body)).vocabulary.encode(body.texts)))
+        async def produce(outbox: Outbox[Event]) -> None:
+            target = await self._backend.target(body, pacer)
+            rows = await target.encode(body.texts, body.options, body.candidates, limit=MAX_REQUEST_TOKENS)
+            for group, tokens in _groups(rows):
+                await outbox.room(backlog=0)
+                await pacer.spend(tokens)
+                candidates = None if body.candidates is None else [row.candidates for row in group]
+                outbox.emit(Tokens([row.tokens for row in group], candidates))
 
-        return await self._send(request, produce)
+        return await self._send(request, produce, pacer)
 
     async def describe(self, request: web.Request) -> web.StreamResponse:
-        body = await _read(request, Request)
+        body, pacer = await self._read(request, Request)
 
-        async def produce(emit: Emit) -> None:
-            target = await self._backend.target(body)
+        async def produce(outbox: Outbox[Event]) -> None:
+            target = await self._backend.target(body, pacer)
             config = await self._backend.fleet.folder(target.info, body.timeout) / "config.json"
-            emit(Model(target.info, target.vocabulary.has_chat_template, config.read_text("utf-8")))
+            outbox.emit(Model(target.info, target.vocabulary.has_chat_template, config.read_text("utf-8")))
 
-        return await self._send(request, produce)
+        return await self._send(request, produce, pacer)
 
-    async def _send(self, request: web.Request, produce: Producer[Event]) -> web.StreamResponse:
+    async def _read(self, request: web.Request, kind: type[R]) -> tuple[R, Pacer]:
+        pacer = self._backend.pacer()
+        return parse(await read_fields(request, pacer, MAX_BODY_BYTES), kind), pacer
+
+    async def _send(self, request: web.Request, produce: Producer[Event], pacer: Pacer) -> web.StreamResponse:
         async def lines() -> AsyncGenerator[bytes, None]:
-            async with aclosing(batches(produce)) as events:
+            async with aclosing(batches(produce, pacer)) as events:
                 async for batch in events:
                     yield self._encoder.encode_lines(batch) or b"\n"
 
@@ -100,13 +118,24 @@ class Native:
         return await stream(request, "application/x-ndjson", lines(), spell)
 
 
-async def _read(request: web.Request, kind: type[R]) -> R:
-    return parse(await read_fields(request.clone(client_max_size=MAX_BODY_BYTES)), kind)
+def _check_pairs(contexts: list[Context], candidates: list[list[Text]]) -> None:
+    if len(contexts) != len(candidates):
+        raise SwarmError(f"{len(contexts)} contexts come with {len(candidates)} lists of candidates")
+    check_count(len(contexts), MAX_JOBS, "contexts")
+    check_count(sum(map(len, candidates)), MAX_CANDIDATES, "candidates")
 
 
-def _check_count(count: int, limit: int, what: str) -> None:
-    if count > limit:
-        raise SwarmError(f"{count} {what} are more than the {limit} that one request may hold", "too_large")
+def _groups(rows: list[Row]) -> Iterator[tuple[list[Row], int]]:
+    """The rows of each `Tokens` event, with the number of their tokens. There is always one."""
+    group: list[Row] = []
+    tokens = 0
+    for row in rows:
+        if tokens > EVENT_TOKENS:
+            yield group, tokens
+            group, tokens = [], 0
+        group.append(row)
+        tokens += len(row.tokens) + sum(map(len, row.candidates))
+    yield group, tokens
 
 
 def _announcing(target: Target, emit: Emit) -> Emit:

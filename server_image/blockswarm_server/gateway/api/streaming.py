@@ -1,21 +1,58 @@
 """Sends an answer while it is being made."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from aiohttp import web
 
 from blockswarm.errors import SwarmError
 from blockswarm.native import HEARTBEAT_SECONDS
+from blockswarm_server.gateway.api.pacing import Pacer
+
+BATCH_ITEMS = 1024
+BACKLOG_ITEMS = 16384  # while more than this wait for the reader, a request starts no further job
 
 T = TypeVar("T")
-Producer = Callable[[Callable[[T], None]], Coroutine[Any, Any, None]]
+
+
+class Outbox(Generic[T]):
+    """What a producer has emitted, and its consumer has not yet taken."""
+
+    def __init__(self) -> None:
+        self.items: deque[T] = deque()
+        self.ready = asyncio.Event()
+        self._taken = asyncio.Event()
+
+    def emit(self, item: T) -> None:
+        if not self.items:
+            asyncio.get_running_loop().call_soon(self.ready.set)
+        self.items.append(item)
+
+    async def room(self, backlog: int | None = None) -> None:
+        """Waits for the consumer to catch up. A producer calls it between jobs, where it holds no cache."""
+        while len(self.items) > (BACKLOG_ITEMS if backlog is None else backlog):
+            self._taken.clear()
+            await self._taken.wait()
+
+    def take(self) -> list[T]:
+        batch = [self.items.popleft() for _ in range(min(len(self.items), BATCH_ITEMS))]
+        if not self.items:
+            self.ready.clear()
+        self._taken.set()
+        return batch
+
+
+Producer = Callable[[Outbox[T]], Coroutine[Any, Any, None]]
 
 
 async def stream(
-    request: web.Request, content_type: str, chunks: AsyncGenerator[bytes, None], spell: Callable[[SwarmError], bytes]
+    request: web.Request,
+    content_type: str,
+    chunks: AsyncGenerator[bytes, None],
+    spell: Callable[[SwarmError], bytes],
 ) -> web.StreamResponse:
     """The status waits for the first chunk, so an error before it is an HTTP error. A later one ends the body."""
     headers = {"Content-Type": content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -33,37 +70,32 @@ async def stream(
     return response
 
 
-async def batches(produce: Producer[T]) -> AsyncGenerator[list[T], None]:
-    """Runs `produce(emit)` as a task, and yields what it has emitted since the last time, or nothing as a heartbeat.
+async def batches(produce: Producer[T], pacer: Pacer) -> AsyncGenerator[list[T], None]:
+    """Runs `produce(outbox)` as a task, and yields what it has emitted since the last time, or nothing as a heartbeat.
 
-    The producer never waits for the consumer, so a slow reader holds no cache. The consumer wakes a turn of the loop
-    late: by then the next steps of all streams have left in one frame, and answers are written while servers compute.
-    Closing the generator cancels the producer.
+    A job that has begun never waits for the consumer, so a slow reader holds no cache. The consumer wakes a turn of the
+    loop late: by then the next steps of all streams have left in one frame, and answers are written while servers
+    compute. Closing the generator cancels the producer.
     """
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    items: list[T] = []
+    loop = asyncio.get_running_loop()
+    outbox: Outbox[T] = Outbox()
     timer: asyncio.TimerHandle
-
-    def emit(item: T) -> None:
-        if not items:
-            loop.call_soon(ready.set)
-        items.append(item)
 
     def beat() -> None:
         nonlocal timer
         timer = loop.call_later(HEARTBEAT_SECONDS, beat)
-        ready.set()
+        outbox.ready.set()
 
     timer = loop.call_later(HEARTBEAT_SECONDS, beat)
-    task = loop.create_task(produce(emit))
-    task.add_done_callback(lambda _: ready.set())
+    task = loop.create_task(produce(outbox))
+    task.add_done_callback(lambda _: outbox.ready.set())
     try:
-        while items or not task.done():
-            await ready.wait()
-            ready.clear()
-            batch, items = items, []
-            if batch or not task.done():
+        while outbox.items or not task.done():
+            await outbox.ready.wait()
+            if (batch := outbox.take()) or not task.done():
                 yield batch
+            if len(batch) == BATCH_ITEMS:  # a backlog, which would otherwise be written in one go
+                await pacer.spend(100 * BATCH_ITEMS)
         task.result()
     finally:
         timer.cancel()

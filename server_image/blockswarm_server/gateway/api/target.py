@@ -5,7 +5,6 @@ no answer mixes two, and none is read with another version's tokenizer.
 """
 
 import asyncio
-import gc
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,12 +13,14 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from blockswarm.errors import SwarmError
-from blockswarm.native import Request
+from blockswarm.native import Context, PromptOptions, Request, Text
 from blockswarm.protocol import Lora, ModelInfo, Pin, Route, RouteRequest
 from blockswarm.session import Sequence, Session
 from blockswarm_operator.control import GatewaySettings
-from blockswarm_server.gateway.api.vocabulary import Vocabulary
+from blockswarm_server.gateway.api.pacing import Pacer
+from blockswarm_server.gateway.api.vocabulary import Row, Vocabulary
 from blockswarm_server.gateway.fleet import Fleet
+from blockswarm_server.gateway.tokenizer.messages import Encode
 
 STARTUP_SECONDS = 86400.0
 KEPT_VOCABULARIES = 2  # the old and the new version of a rollout
@@ -32,35 +33,42 @@ class Backend:
         self.fleet = fleet
         self.settings = settings
         self.streams = 0  # generations under way
-        self._vocabularies: dict[ModelInfo, Vocabulary] = {}
-        self._loading = asyncio.Lock()
+        self._vocabularies: dict[ModelInfo, asyncio.Task[Vocabulary]] = {}
+        self._turn = asyncio.Lock()
+
+    def pacer(self) -> Pacer:
+        """For a new request."""
+        return Pacer(self._turn)
 
     def prepare(self) -> None:
         """Loads the vocabulary once a server offers it. If that fails, requests try again, and name the cause."""
 
         async def load() -> None:
             with suppress(SwarmError):
-                await self.target(Request(timeout=STARTUP_SECONDS))
+                await self.target(Request(timeout=STARTUP_SECONDS), self.pacer())
 
         self._preparing = asyncio.create_task(load())
 
-    async def target(self, request: Request, bulk: bool = False) -> "Target":
+    async def target(self, request: Request, pacer: Pacer, bulk: bool = False) -> "Target":
         info = request.pin.model if request.pin else await self.fleet.model(request.timeout)
-        return Target(self, request, info, await self.vocabulary(info, request.timeout), bulk, request.pin)
+        return Target(self, request, info, await self.vocabulary(info, request.timeout), pacer, bulk, request.pin)
 
     async def vocabulary(self, info: ModelInfo, timeout: float) -> Vocabulary:
-        if known := self._vocabularies.get(info):
-            return known
-        folder = await self.fleet.folder(info, timeout)
-        async with self._loading:
+        if info not in self._vocabularies:
+            folder = await self.fleet.folder(info, timeout)
             if info not in self._vocabularies:
-                self._vocabularies[info] = await asyncio.to_thread(Vocabulary, info, folder)
+                self._vocabularies[info] = asyncio.create_task(Vocabulary.load(info, folder))
                 if len(self._vocabularies) > KEPT_VOCABULARIES:
-                    del self._vocabularies[next(iter(self._vocabularies))]
-                    gc.unfreeze()
-                    gc.collect()
-                gc.freeze()  # a tokenizer brings transformers in, and a collection that walked it would pause streams
-            return self._vocabularies[info]
+                    self._vocabularies.pop(next(iter(self._vocabularies))).add_done_callback(_close)
+        loading = self._vocabularies[info]
+        if not loading.done() and not (await asyncio.wait([loading], timeout=timeout))[0]:
+            raise SwarmError(f"the tokenizer of {info.name} is still loading", "unavailable")
+        return loading.result()
+
+
+def _close(loading: asyncio.Task[Vocabulary]) -> None:
+    if not loading.cancelled() and not loading.exception():
+        loading.result().close()
 
 
 @dataclass
@@ -71,6 +79,7 @@ class Target:
     request: Request
     info: ModelInfo
     vocabulary: Vocabulary
+    pacer: Pacer
     bulk: bool
     pin: Pin | None
     _pinning: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -84,6 +93,20 @@ class Target:
     def shares_routes(self) -> bool:
         """A caller's own adapter travels to every route, so then sequences do not get a route each."""
         return isinstance(self.request.adapter, Lora)
+
+    async def encode(
+        self,
+        contexts: list[Context],
+        options: PromptOptions,
+        candidates: list[list[Text]] | None = None,
+        *,
+        limit: int | None = None,
+        echo_room: int | None = None,
+    ) -> list[Row]:
+        """A text with far more tokens than `limit`, which is the model's context by default, is refused early."""
+        own = PromptOptions(**{name: getattr(options, name) for name in PromptOptions.__struct_fields__})
+        job = Encode(contexts, candidates or [[] for _ in contexts], own, limit or self.info.max_context, echo_room)
+        return await self.vocabulary.encode(job, self.pacer, self.request.timeout)
 
     def check_length(self, prompt: int, more: int, what: str) -> None:
         if not prompt:

@@ -1,153 +1,192 @@
-"""A model version's text: its tokenizer, its chat template and the tokens that end an answer.
-
-transformers reads the files, so text becomes the tokens that it would become locally. Anything long runs on a thread.
-"""
+"""A model version's text: its tokens' bytes, the tokens that end an answer, and the way to its tokenizer."""
 
 import asyncio
-import hashlib
 import json
-import re
-import threading
+import logging
+from array import array
 from collections.abc import Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self, cast
+
+import msgspec
 
 from blockswarm.errors import SwarmError
-from blockswarm.native import ChatMessage, Context, Text
+from blockswarm.native import MAX_MESSAGES, ChatMessage, Context, Options, PromptOptions, Text, is_chat, parse
 from blockswarm.protocol import ModelInfo
+from blockswarm_server.gateway.api.pacing import Pacer
+from blockswarm_server.gateway.api.uploads import check_count
+from blockswarm_server.gateway.tokenizer.messages import Describe, Description, Echo, Encode
+from blockswarm_server.gateway.tokenizer.pool import Pool
 
-INLINE_CHARACTERS = 512  # up to here, tokenizing is quicker than handing it to a thread
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+log = logging.getLogger(__name__)
+
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+TEXT_CHARACTERS = 32  # what a text costs a worker beyond its own characters
+MESSAGE_CHARACTERS = 128  # and what a message does
+PIECE_TOKENS = 1 << 16  # of a row that are unpacked at a time
+
+
+@dataclass
+class Row:
+    """A context as tokens, with its candidates."""
+
+    tokens: list[int]
+    candidates: list[list[int]] = field(default_factory=list)
+    echo: Echo | None = None
+    opens: bool = False  # what follows is a text of its own, as a chat's answer is, and does not continue this one
 
 
 class Vocabulary:
-    """Loading takes a second or so: construct it on a thread."""
+    """Without a tokenizer, it still takes token ids, and spells each as nothing."""
 
-    def __init__(self, info: ModelInfo, folder: Path) -> None:
-        self._info = info
-        self._tokenizer: Any = None
-        self._bytes: dict[int, bytes] = {}
-        self.special: frozenset[int] = frozenset()
-        self.fingerprint = ""  # equal for versions that turn text into the same tokens
-        if any((folder / name).is_file() for name in TOKENIZER_FILES):
-            self._load(folder)
-        self.eos = frozenset(self._configured(folder, "eos_token_id"))
-        self.document_start = (self._configured(folder, "bos_token_id") or sorted(self.eos))[:1]
+    def __init__(self, info: ModelInfo, folder: Path, pool: Pool, description: Description, problem: str) -> None:
+        self._info, self._pool, self._problem = info, pool, problem
+        self._ids = list(range(info.vocab_size))  # rows share these objects, so a token costs them one pointer
+        self._spellings = description.spellings + [b""] * (info.vocab_size - len(description.spellings))
+        self._openings = description.openings
+        self.special = description.special
+        self._special_ids = {self._spellings[token].decode(errors="replace"): token for token in self.special}
+        self.has_chat_template = description.has_chat_template
+        self.fingerprint = description.fingerprint
 
-    def _load(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-        from transformers.convert_slow_tokenizer import bytes_to_unicode
+        generation, config = _read(folder / "generation_config.json"), _read(folder / "config.json")
+        settings = generation, config, config.get("text_config") or {}
+        # A chat model's generation config may name only its base model's end token.
+        self.eos = frozenset(_tokens(settings, "eos_token_id") + _listed(description.eos))
+        self.document_start = (_tokens(settings, "bos_token_id") or _listed(description.bos) or sorted(self.eos))[:1]
+        self.sampling_defaults = _sampling_defaults(generation)
+        self.is_greedy = generation.get("do_sample") is False
 
+    @classmethod
+    async def load(cls, info: ModelInfo, folder: Path) -> Self:
+        pool = Pool(folder, info.name)
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            source = self._tokenizer.backend_tokenizer.to_str()
-        except Exception as error:
-            raise SwarmError(f"the tokenizer of {self._info.name} cannot be loaded: {error}", "internal") from error
-        # transformers changes its backend's settings from call to call; threads share this copy, which never changes.
-        self._backend = type(self._tokenizer.backend_tokenizer).from_str(source)
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._templating = threading.Lock()
-        self._longest = max(map(len, self._backend.get_vocab()))
-        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
-        self._letters = {letter: byte for byte, letter in bytes_to_unicode().items()}
-        self.special = frozenset(id for id, token in self._backend.get_added_tokens_decoder().items() if token.special)
-        self.fingerprint = hashlib.sha256(f"{source}{self._tokenizer.chat_template}".encode()).hexdigest()
+            [description] = [reply async for reply in pool.run(Describe(), 0)]
+        except SwarmError as error:
+            pool.close()
+            problem = f"{info.name} has no tokenizer that loads ({error}); send it token ids"
+            log.warning("%s", problem)
+            return cls(info, folder, pool, Description(), problem)
+        return cls(info, folder, pool, description, "")
 
-    def _configured(self, folder: Path, key: str) -> list[int]:
-        for path in (folder / "generation_config.json", folder / "config.json"):
-            if path.is_file() and (value := json.loads(path.read_bytes()).get(key)) is not None:
-                return value if isinstance(value, list) else [value]
-        value = getattr(self._tokenizer, key, None)
-        return [] if value is None else [value]
+    def close(self) -> None:
+        self._pool.close()
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._tokenizer and self._tokenizer.chat_template)
+    def bytes_of(self, token: int, opens: bool = False) -> bytes:
+        """What a token adds to a text, which may be part of a character. `opens` says that it is the text's first."""
+        return self._openings[token] if opens and token in self._openings else self._spellings[token]
 
-    async def encode(self, contexts: Sequence[Context | Text], special: bool = False) -> list[list[int]]:
-        """The tokens of texts, of conversations that await the assistant, or of token ids, which are checked."""
-        if sum(map(len, contexts)) + len(contexts) <= INLINE_CHARACTERS and not any(map(_is_chat, contexts)):
-            return self._encode(contexts, special)
-        return await asyncio.to_thread(self._encode, contexts, special)
-
-    def decode(self, tokens: list[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False) if self._tokenizer else ""
-
-    def bytes_of(self, token: int) -> bytes:
-        """What a token adds in the middle of a text. It may be part of a character."""
-        if (known := self._bytes.get(token)) is None:
-            known = self._bytes[token] = self._spell(token) if self._tokenizer else b""
-        return known
+    def special_named(self, names: Sequence[str]) -> set[int]:
+        return {self._special_ids[name] for name in names if name in self._special_ids}
 
     def check(self, tokens: Sequence[int]) -> None:
         size = self._info.vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-            wrong = next(token for token in tokens if not 0 <= token < size)
+            wrong = min(tokens) if min(tokens) < 0 else max(tokens)
             raise SwarmError(f"token id {wrong} is outside the model's vocabulary of {size}")
 
-    def _encode(self, contexts: Sequence[Context | Text], special: bool) -> list[list[int]]:
-        texts = list({context for context in contexts if isinstance(context, str)})
-        for text in texts:
-            self._admit(len(text))
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=special) if texts else []
-        known = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
-        rows = []
-        for context in contexts:
-            if isinstance(context, str):
-                rows.append(known[context])
-            elif _is_chat(context):
-                rows.append(self._chat(cast(list[ChatMessage], context)))
-            elif ChatMessage in map(type, context):
-                raise SwarmError("a context holds token ids or chat messages, not both")
-            else:
-                rows.append(cast(list[int], context))
-            self.check(rows[-1])
-        return rows
+    def require_tokenizer(self) -> None:
+        if self._problem:
+            raise SwarmError(self._problem)
 
-    def _chat(self, messages: list[ChatMessage]) -> list[int]:
-        """Control tokens typed in a message stay text, so a message cannot pose as another role's."""
-        if not self.has_chat_template:
-            raise SwarmError(f"{self._info.name} has no chat template; send it plain text")
-        conversation = [_plain(message) for message in messages]
-        self._admit(sum(1 + len(message["content"]) + len(message.get("name", "")) for message in conversation))
-        try:
-            with self._templating:
-                return self._tokenizer.apply_chat_template(
-                    conversation,
-                    add_generation_prompt=True,
-                    sanitize_control_tokens=True,
-                    return_dict=False,
-                    tokenizer_kwargs={"verbose": False},
-                )
-        except Exception as error:  # a template is the model's own program, and may raise anything
-            raise SwarmError(f"the model's chat template refused the messages: {error}") from error
+    async def encode(self, job: Encode, pacer: Pacer, timeout: float) -> list[Row]:
+        """Token ids are checked. They go to a worker only beside something that needs it."""
+        characters, messages = await self._measure(job, pacer)
+        check_count(messages, MAX_MESSAGES, "chat messages")
+        if not characters and (job.echo_room is None or self._problem):
+            given = cast(list[tuple[list[int], list[list[int]]]], zip(job.contexts, job.candidates, strict=True))
+            return [
+                Row(tokens, candidates, _blank_echo(tokens, job), self.special.issuperset(tokens))
+                for tokens, candidates in given
+            ]
+        self.require_tokenizer()
+        rows = {}
+        size = characters + sum(len(context) for context in job.contexts if not isinstance(context, str))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout), aclosing(self._pool.run(job, size)) as replies:
+                async for reply in replies:
+                    tokens, *candidates = [await self._unpack(row, pacer) for row in (reply.tokens, *reply.candidates)]
+                    if is_chat(job.contexts[reply.index]):
+                        opens = not job.options.continue_final_message
+                    else:
+                        opens = self.special.issuperset(tokens)
+                    rows[reply.index] = Row(tokens, candidates, reply.echo, opens)
+            return [rows[index] for index in range(len(rows))]
+        raise SwarmError(f"the request was not tokenized within its timeout of {timeout:.3g} s", "timeout")
 
-    def _admit(self, characters: int) -> None:
-        if not self._tokenizer:
-            raise SwarmError(f"{self._info.name} has no tokenizer; send it token ids")
-        if characters > self._longest * self._info.max_context:
-            raise SwarmError(
-                f"a text of {characters} characters cannot fit the model's context of {self._info.max_context} tokens"
-            )
+    async def _measure(self, job: Encode, pacer: Pacer) -> tuple[int, int]:
+        """Checks the token ids, and returns how many characters and chat messages there are to tokenize."""
+        characters = messages = 0
+        for context, candidates in zip(job.contexts, job.candidates, strict=True):
+            texts: list[Context | Text] = [context, *candidates]
+            for text in texts:
+                if isinstance(text, str):
+                    characters += TEXT_CHARACTERS + len(text)
+                    continue
+                await pacer.spend(20 + len(text))
+                if is_chat(text):
+                    messages += len(text)
+                    characters += sum(map(_characters, cast(list[ChatMessage], text)))
+                elif ChatMessage in map(type, text):
+                    raise SwarmError("a context holds token ids or chat messages, not both")
+                else:
+                    self.check(cast(list[int], text))
+        return characters + messages * _option_characters(job.options), messages
 
-    def _spell(self, token: int) -> bytes:
-        text = self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :]  # alone, it could lose its space
-        if "\ufffd" in text:
-            name = self._backend.id_to_token(token)
-            if fallback := re.fullmatch("<0x([0-9A-F]{2})>", name):
-                return bytes.fromhex(fallback[1])
-            if all(letter in self._letters for letter in name):
-                return bytes(self._letters[letter] for letter in name)
-        return text.encode()
+    async def _unpack(self, packed: bytes, pacer: Pacer) -> list[int]:
+        tokens = array("i", packed)
+        numbers: list[int] = []
+        for start in range(0, len(tokens), PIECE_TOKENS):
+            piece = tokens[start : start + PIECE_TOKENS]
+            await pacer.spend(40 + 2 * len(piece))
+            self.check(piece)
+            numbers += map(self._ids.__getitem__, piece)
+        return numbers
 
 
-def _is_chat(context: Context | Text) -> bool:
-    return bool(context) and all(isinstance(item, ChatMessage) for item in context)
+def _blank_echo(tokens: list[int], job: Encode) -> Echo | None:
+    """Without a tokenizer, a prompt's log-probabilities can still be echoed."""
+    return None if job.echo_room is None else Echo("", bytes(4 * len(tokens)))
 
 
-def _plain(message: ChatMessage) -> dict[str, str]:
-    """A template may ask whether a message has a name, so one that was left out stays out."""
-    content = message.content if isinstance(message.content, str) else "\n".join(part.text for part in message.content)
-    plain = {"role": "system" if message.role == "developer" else message.role, "content": content}
-    return plain if message.name is None else plain | {"name": message.name}
+def _characters(message: ChatMessage) -> int:
+    content = message.content
+    texts = [content] if isinstance(content, str) else [part.text for part in content]
+    others = message.name, message.reasoning_content, message.reasoning, message.thinking
+    return MESSAGE_CHARACTERS + sum(len(text) + 1 for text in (*texts, *others) if text is not None)
+
+
+def _option_characters(options: PromptOptions) -> int:
+    """A template may write an option once for each message."""
+    return len(msgspec.json.encode(options.chat_template_kwargs))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (ValueError, TypeError) as error:
+        raise SwarmError(f"the model's {path.name} is not a JSON object: {error}", "internal") from None
+
+
+def _tokens(settings: Sequence[dict[str, Any]], key: str) -> list[int]:
+    """From the first of the settings that names any."""
+    return next((tokens for values in settings if (tokens := _listed(values.get(key)))), [])
+
+
+def _listed(value: int | list[int] | None) -> list[int]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {}
+    for name in SAMPLING_DEFAULTS:
+        if generation.get(name) is not None:
+            try:
+                defaults[name] = getattr(parse({name: generation[name]}, Options), name)
+            except SwarmError as error:
+                log.warning("the %s in the model's generation_config.json is not used: %s", name, error)
+    return defaults

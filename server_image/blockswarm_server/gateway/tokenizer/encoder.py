@@ -1,0 +1,187 @@
+"""Turns texts, chats and candidates into the tokens that transformers gives for them."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from functools import cache, cached_property, partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, cast
+
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils.chat_template_utils import _CONTROL_TOKEN_END, _CONTROL_TOKEN_START, encode_marked_chat
+
+from blockswarm.errors import SwarmError
+from blockswarm.native import ChatMessage, Context, PromptOptions, is_chat
+from blockswarm_server.gateway.tokenizer.messages import (
+    MAX_REQUEST_TOKENS,
+    MAX_TEXT_BYTES,
+    Description,
+    Echo,
+    Encode,
+    Encoded,
+    count_characters,
+)
+from blockswarm_server.gateway.tokenizer.spelling import spell
+from blockswarm_server.gateway.tokenizer.template import ChatTemplate
+
+USUAL_TOKEN_BYTES = 4  # a text with more than this for each token of its limit is counted before it is tokenized
+PIECE_CHARACTERS = 1 << 14  # it is counted in pieces of this size
+CUT_TOKENS = 32  # more than cutting a text in two can add to its tokens
+ANCHORS = ("\n", "0", ".", "a")  # characters that seldom merge with what follows them
+
+
+class Encoder:
+    """Constructing it loads the tokenizer, and raises whatever transformers raises if that fails."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._name = name
+        self._tokenizer = tokenizer = _load(folder, name)
+        self._added = {id: token.content for id, token in tokenizer.added_tokens_decoder.items()}
+        if not tokenizer.get_vocab().keys() - {*self._added.values(), "▁"}:
+            raise ValueError("no file holds its vocabulary")  # transformers makes an empty tokenizer then
+        tokenizer.encode("")  # turns off any truncation or padding that tokenizer.json has, for `_encode` too
+        source = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+        flagged = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.description = Description(
+            *spell(tokenizer),
+            special=frozenset(flagged if tokenizer.is_fast else tokenizer.all_special_ids),
+            bos=tokenizer.bos_token_id,
+            eos=tokenizer.eos_token_id,
+            has_chat_template=bool(tokenizer.chat_template),
+            fingerprint=hashlib.sha256(f"{source}{tokenizer.chat_template}".encode()).hexdigest(),
+        )
+        self._spellings = dict(enumerate(self.description.spellings))
+        anchors = {anchor: self._encode(anchor) for anchor in ANCHORS}
+        self._anchors = {anchor: ids for anchor, ids in anchors.items() if self._spelled(ids).endswith(anchor.encode())}
+        self._adds_space = self._spelled(self._encode("a")).startswith(b" ")
+
+    def encode(self, job: Encode) -> Iterator[Encoded]:
+        """The longest context goes first, since it is the likeliest to be refused."""
+        text_tokens, candidate_tokens = cache(partial(self._text, job)), cache(partial(self._candidate, job.limit))
+        total, room = 0, job.echo_room
+        for index, context in sorted(enumerate(job.contexts), key=lambda entry: -len(entry[1])):
+            if isinstance(context, str):
+                tokens = text_tokens(context)
+            elif is_chat(context):
+                tokens = self._chat(cast(list[ChatMessage], context), job)
+            else:
+                tokens = array("i", cast(list[int], context))
+            follows = self._joint(context, tokens, job.options)
+            candidates = [
+                candidate_tokens(*follows, candidate) if isinstance(candidate, str) else array("i", candidate)
+                for candidate in job.candidates[index]
+            ]
+            if (total := total + len(tokens) + sum(map(len, candidates))) > MAX_REQUEST_TOKENS:
+                raise SwarmError(f"a request may hold at most {MAX_REQUEST_TOKENS} tokens", "too_large")
+            echo = None
+            if room is not None:
+                echo = self._echo(context, tokens, job.options, room)
+                room -= len(echo.text)
+            yield Encoded(index, tokens.tobytes(), [candidate.tobytes() for candidate in candidates], echo)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        if not self.description.has_chat_template:
+            raise SwarmError(f"{self._name} has no chat template; send it plain text")
+        try:
+            return ChatTemplate(self._tokenizer)
+        except Exception as error:  # of Jinja's, or of transformers' when no template is the default
+            raise SwarmError(f"the chat template of {self._name} cannot be used: {error}") from None
+
+    def _text(self, job: Encode, text: str) -> "array[int]":
+        self._admit(text, job.limit)
+        return array("i", self._encode(text, job.options.add_special_tokens))
+
+    def _chat(self, messages: list[ChatMessage], job: Encode) -> "array[int]":
+        if len(messages) > job.limit:
+            raise _too_long(job.limit, f"a chat of {len(messages)} messages")
+        text = self.template.render(messages, job.options)
+        self._admit(text, job.limit)
+        if _CONTROL_TOKEN_START not in text:
+            return array("i", self._encode(text))
+        try:
+            return array("i", encode_marked_chat(self._tokenizer, text))
+        except ValueError as error:
+            raise SwarmError(f"a control token in a message cannot be kept as text: {error}") from None
+
+    def _joint(self, context: Context, tokens: "array[int]", options: PromptOptions) -> tuple[int | None, bool]:
+        """What a candidate's tokens depend on: the token before it, and whether the chat template adds a space.
+
+        The token is None where the candidate begins a text, and -1 for any token but an added one.
+        """
+        if not self._adds_space:
+            return None, False
+        if is_chat(context):
+            spaced = not options.continue_final_message and self._spaces_answers
+        elif self.description.special.issuperset(tokens):
+            return None, False
+        else:
+            spaced = False
+        return tokens[-1] if tokens and tokens[-1] in self._added else -1, spaced
+
+    @cached_property
+    def _spaces_answers(self) -> bool:
+        return self.template.spaces_answers()
+
+    def _candidate(self, limit: int, last: int | None, spaced: bool, text: str) -> "array[int]":
+        """A candidate continues its context, so it must not get the space that SentencePiece puts before a text.
+
+        It is tokenized after an anchor, whose tokens are then taken off. If the context ends with an added token, that
+        is the anchor, because some tokenizers start a new text after one.
+        """
+        self._admit(text, limit)
+        if text and last is not None:
+            text = f" {text}" if spaced and not text.startswith(" ") else text
+            added = {self._added[last]: self._encode(self._added[last])} if last >= 0 else {}
+            for anchor, start in (added | self._anchors).items():
+                if (tokens := self._encode(anchor + text))[: len(start)] == start:
+                    return array("i", tokens[len(start) :])
+        return array("i", self._encode(text))
+
+    def _echo(self, prompt: Context, tokens: "array[int]", options: PromptOptions, room: int) -> Echo:
+        if isinstance(prompt, str) and self._tokenizer.is_fast:
+            encoding = self._tokenizer.backend_tokenizer.encode(prompt, add_special_tokens=options.add_special_tokens)
+            # A token starts where the one before it ends. Its own start may leave out the space that it begins with.
+            ends = accumulate((end for _, end in encoding.offsets), max, initial=0)
+            return Echo(prompt, array("i", ends)[:-1].tobytes())
+        special, openings = self.description.special, self.description.openings
+        hidden = special if isinstance(prompt, str) else frozenset()  # the tokenizer may have added them to a text
+        shown = [b"" if token in hidden else self._spellings.get(token, b"") for token in tokens]
+        if (first := next((at for at, spelling in enumerate(shown) if spelling), None)) is not None:
+            shown[first] = openings.get(tokens[first], shown[first])
+        if sum(map(len, shown)) > room:
+            raise SwarmError("the echoed prompts are longer than an answer may be", "too_large")
+        text = prompt if isinstance(prompt, str) else b"".join(shown).decode(errors="replace")
+        ends = accumulate(map(cache(count_characters), shown), initial=0)
+        return Echo(text, array("i", (min(end, len(text)) for end in ends))[:-1].tobytes())
+
+    def _admit(self, text: str, limit: int) -> None:
+        """Refuses a text that is far too long, in the time and memory that one which fits would take."""
+        if (size := len(text.encode())) > MAX_TEXT_BYTES:
+            raise SwarmError(f"a text of {size} bytes is past the limit of {MAX_TEXT_BYTES >> 20} MiB", "too_large")
+        if size > USUAL_TOKEN_BYTES * limit:
+            plain, tokens = text.replace(_CONTROL_TOKEN_START, "").replace(_CONTROL_TOKEN_END, ""), 0
+            for start in range(0, len(plain), PIECE_CHARACTERS):
+                if (tokens := tokens + len(self._encode(plain[start : start + PIECE_CHARACTERS])) - CUT_TOKENS) > limit:
+                    raise _too_long(limit, f"a text of {len(plain)} characters")
+
+    def _encode(self, text: str, special: bool = False) -> list[int]:
+        if self._tokenizer.is_fast:  # the same tokens, without the offsets that transformers would also compute
+            return self._tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return self._tokenizer.encode(text, add_special_tokens=special, verbose=False)
+
+    def _spelled(self, tokens: list[int]) -> bytes:
+        return b"".join(self._spellings[token] for token in tokens)
+
+
+def _too_long(limit: int, what: str) -> SwarmError:
+    """Agent frameworks look for the first words, and then shorten their history."""
+    return SwarmError(f"the model's maximum context length is {limit} tokens, but {what} needs more")
+
+
+def _load(folder: Path, name: str) -> Any:
+    """transformers corrects the tokenizer class of some repositories by their name, which the folder lacks."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.name_or_path = name
+    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)

@@ -1,0 +1,61 @@
+"""What a gateway and its tokenizer workers send each other: MessagePack, with each message after its length."""
+
+from msgspec import Struct, msgpack
+
+from blockswarm.native import Context, PromptOptions, Text
+
+HEADER_BYTES = 4
+MAX_TEXT_BYTES = 8 << 20  # of one text or rendered chat; tokenizing takes over a hundred times as much memory
+MAX_REQUEST_TOKENS = 1 << 24
+
+
+class Describe(Struct, tag=True, array_like=True):
+    """Asks for a `Description`."""
+
+
+class Description(Struct, tag=True, array_like=True):
+    """What the gateway needs to turn tokens into text by itself."""
+
+    spellings: list[bytes] = []  # for each token, what it adds in the middle of a text; it may be part of a character
+    openings: dict[int, bytes] = {}  # for the tokens that add something else at the start of a text
+    special: frozenset[int] = frozenset()
+    bos: int | None = None
+    eos: int | None = None
+    has_chat_template: bool = False
+    fingerprint: str = ""  # equal for versions that turn text into the same tokens
+
+
+class Encode(Struct, tag=True, array_like=True):
+    """Asks for one `Encoded` for each context, in any order."""
+
+    contexts: list[Context]
+    candidates: list[list[Text]]  # a list for each context
+    options: PromptOptions
+    limit: int  # the most tokens that one text may have
+    echo_room: int | None = None  # asks for each context's `Echo`, in at most this many bytes of text altogether
+
+
+class Echo(Struct):
+    """A prompt as text."""
+
+    text: str
+    offsets: bytes  # int32: for each token, the character at which it starts
+
+
+class Encoded(Struct, tag=True, array_like=True):
+    """Token ids travel as int32, so that the gateway decides when it spends the time to make lists of them."""
+
+    index: int
+    tokens: bytes
+    candidates: list[bytes]
+    echo: Echo | None = None
+
+
+def count_characters(spelling: bytes) -> int:
+    """How many characters begin in some bytes of UTF-8."""
+    return sum(byte & 0xC0 != 0x80 for byte in spelling)
+
+
+def frame(message: Struct) -> bytes:
+    data = msgpack.encode(message)
+    return len(data).to_bytes(HEADER_BYTES) + data

@@ -1,0 +1,118 @@
+"""The gateway's tokenizer workers.
+
+Tokenizing a long text takes seconds and a gigabyte, and a chat template is a program that may take any time. In a
+thread, that work would compete with the event loop for the GIL, and nothing could stop it. A worker is a process, so it
+ends when its job is cancelled, and gives its memory back.
+
+Jobs queue in tiers by their size, each tier with workers of its own. So a job never waits for a much longer one, and
+only a few of the longest take memory at once.
+"""
+
+import asyncio
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from msgspec import msgpack
+
+from blockswarm.errors import SwarmError
+from blockswarm.protocol import Failure
+from blockswarm_server.gateway.tokenizer.messages import HEADER_BYTES, Describe, Description, Encode, Encoded, frame
+
+TIER_WORKERS = 2
+
+Worker = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+@dataclass
+class _Tier:
+    largest: float  # job, in characters
+    niceness: int  # long jobs give way to the gateway, and to any server that shares its cores
+    keeps_workers: bool  # between jobs; otherwise each ends with its job, and so frees what it has allocated
+    places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(TIER_WORKERS))
+    idle: list[Worker] = field(default_factory=list)
+
+
+class Pool:
+    """The workers for one version of a model. Their parent is started again if it dies."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(folder), name]
+        self._control = self._start()
+        self._closed = False
+        self._decoder = msgpack.Decoder(Description | Encoded | Failure)
+        self._tiers = [
+            _Tier(1 << 14, 0, True),
+            _Tier(1 << 17, 0, True),
+            _Tier(1 << 20, 5, False),
+            _Tier(inf, 19, False),
+        ]
+
+    async def run(self, job: Describe | Encode, size: int) -> AsyncGenerator[Any, None]:
+        """Yields the job's replies. Closing the generator early ends the job.
+
+        If the worker dies, the job starts over once on another, so a reply may come twice.
+        """
+        tier = next(tier for tier in self._tiers if size <= tier.largest)
+        async with tier.places:
+            for _ in range(2):
+                with suppress(ConnectionError, asyncio.IncompleteReadError):
+                    reader, writer = worker = tier.idle.pop() if tier.idle else await self._fork(tier.niceness)
+                    is_idle = False
+                    try:
+                        writer.write(frame(job))
+                        for _ in job.contexts if isinstance(job, Encode) else [job]:
+                            length = int.from_bytes(await reader.readexactly(HEADER_BYTES))
+                            if isinstance(reply := self._decoder.decode(await reader.readexactly(length)), Failure):
+                                is_idle = True
+                                raise SwarmError(reply.message, reply.code)
+                            yield reply
+                        is_idle = True
+                        return
+                    finally:
+                        if is_idle and tier.keeps_workers and not self._closed:
+                            tier.idle.append(worker)
+                        else:
+                            writer.transport.abort()
+                self._drop_idle(tier)  # whatever ended one worker may have ended the others
+        raise SwarmError("the tokenizer's process died; see the gateway's log", "internal")
+
+    def close(self) -> None:
+        self._closed = True
+        for tier in self._tiers:
+            self._drop_idle(tier)
+        self._control.close()
+
+    def _drop_idle(self, tier: _Tier) -> None:
+        while tier.idle:
+            tier.idle.pop()[1].transport.abort()
+
+    async def _fork(self, niceness: int) -> Worker:
+        if self._closed:
+            raise SwarmError("the model's tokenizer changed while the request waited; send it again", "changed")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            hand_over = partial(socket.send_fds, buffers=[bytes([niceness])], fds=[theirs.fileno()])
+            try:
+                hand_over(self._control)
+            except OSError:  # the parent has died
+                self._control.close()
+                self._control = self._start()
+                hand_over(self._control)
+        return await asyncio.open_unix_connection(sock=ours)
+
+    def _start(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(self._command, stdin=theirs.fileno())
+        threading.Thread(target=process.wait, daemon=True).start()  # reaps it, whenever it ends
+        ours.setblocking(False)
+        return ours

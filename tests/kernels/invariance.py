@@ -77,7 +77,7 @@ def check_adapters(kernels, dtype, device="cpu", width=1280):
     return whole
 
 
-def check_attention(kernels, case, length, dtype, device="cpu", steps=(1, 1, 1, 2, 3, 4, 7, 16, 50, 131), crowd=3):
+def check_attention(kernels, case, length, dtype, device="cpu", steps=(1, 1, 2, 3, 4, 7, 16, 50, 131), crowd=3):
     """Attends to one sequence in whole steps. Then it repeats runs of its tokens, alone and beside other lines.
 
     The runs straddle the powers of two, where a kernel is likeliest to cut a context. `case` gives heads and options.
@@ -100,5 +100,6 @@ def check_attention(kernels, case, length, dtype, device="cpu", steps=(1, 1, 1, 
     for edge in [*(2**power for power in range(7, length.bit_length())), length]:
         for count in steps:
             position = max(0, min(edge - chance.randint(0, count), length - count))
-            assert_same_bits(attend(position, count, chance.choice([0, crowd])), whole[position : position + count])
+            for neighbours in (0, crowd):
+                assert_same_bits(attend(position, count, neighbours), whole[position : position + count])
     return whole

@@ -17,7 +17,7 @@ from blockswarm_server.kernels.cpu import attention, linear, lora, machine, op
 from blockswarm_server.kernels.cpu.panels import Layout, transpose_kernel
 from blockswarm_server.kernels.cpu.vectors import Multiplier
 
-# name: (features, the tests of test_cpu.py that reach code of its own)
+# name: (features, the tests that reach code of its own)
 OLDER_CPUS = {
     "skylake-avx512": ("+avx512f,+avx2,+fma,+f16c", "bfloat16 and (plain or long-decode)"),
     "haswell": ("+avx2,+fma,+f16c", "test_float16 or bfloat16 and (products or mixed or long-decode or odd-sizes)"),
@@ -31,7 +31,8 @@ def test_older_cpus_compute_the_same(name):
     features, selection = OLDER_CPUS[name]
     if not all(machine.host().has(feature[1:]) for feature in features.split(",")):
         pytest.skip(f"this host cannot run code for {name}")
-    command = [sys.executable, "-m", "pytest", "-qx", Path(__file__).with_name("test_cpu.py"), "-k", selection]
+    files = [Path(__file__).with_name(name) for name in ("test_cpu.py", "test_cpu_invariance.py")]
+    command = [sys.executable, "-m", "pytest", "-qx", *files, "-k", selection]
     environment = os.environ | {"BLOCKSWARM_KERNEL_CPU_NAME": name, "BLOCKSWARM_KERNEL_CPU_FEATURES": features}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from functools import reduce
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,12 +14,14 @@ from blockswarm.protocol import PAGE_TOKENS
 from blockswarm_server.engine.graphs import Bucket, Graphs, recorder
 from blockswarm_server.engine.layout import Layout
 from blockswarm_server.kernels import reference
-from tests.kernels import cases
+from tests.kernels import cases, invariance
 
 pytest.importorskip("triton")
 
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
 from blockswarm_server.kernels import cuda
-from blockswarm_server.kernels.cuda.linear import FUSED_ROWS
+from blockswarm_server.kernels.cuda.linear import FEW_ROWS
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
@@ -38,6 +42,17 @@ def test_kernels_pass_in_the_interpreter():
 
 def random(*shape):
     return torch.randn(shape).to(DEVICE)
+
+
+@pytest.fixture
+def ordered_dots(monkeypatch):
+    """A card sums each output in a fixed order. The interpreter asks NumPy, whose order varies with the shapes."""
+
+    def dot(builder, left, right, sums, *_):
+        terms = left.data.astype(np.float32).T[:, :, None] * right.data.astype(np.float32)[:, None, :]
+        return TensorHandle(reduce(np.add, terms, sums.data), sums.dtype.scalar)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
 def table_of(spans, pages):
@@ -69,16 +84,30 @@ class TestKernels:
     @pytest.mark.parametrize("name", cases.MATRICES)
     def test_products_equal_the_reference(self, name, dtype):
         for shape in cases.SHAPES:
-            cases.check_linear(cuda, name, shape, [0, 1, 3, FUSED_ROWS + 1], dtype, DEVICE)
+            cases.check_linear(cuda, name, shape, [0, 1, 3, FEW_ROWS + 1], dtype, DEVICE)
 
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
     def test_products_over_several_tiles_of_rows_and_columns(self, dtype):
-        cases.check_linear(cuda, "int4", (20, 1200), [70], dtype, DEVICE)
+        cases.check_linear(cuda, "int4", (20, 1200), [70, FEW_ROWS + 1], dtype, DEVICE)
 
-    @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
     @pytest.mark.parametrize("name", cases.MATRICES)
-    def test_one_row_times_a_matrix_wider_than_a_tile(self, name, dtype):
-        cases.check_linear(cuda, name, (11, 4160), [1], dtype, DEVICE)
+    def test_a_rows_product_does_not_depend_on_the_batch(self, name, ordered_dots):
+        for dtype in DTYPES if ON_GPU else [torch.float16]:
+            invariance.check_linear(cuda, name, (20, 1280), [1, 17, FEW_ROWS + 1], dtype, DEVICE)
+
+    def test_experts_and_adapters_do_not_depend_on_the_batch(self, ordered_dots):
+        for dtype in DTYPES if ON_GPU else [torch.float16]:
+            invariance.check_group(cuda, "plain", [1, 40], dtype, DEVICE)
+            invariance.check_adapters(cuda, dtype, DEVICE)
+
+    @pytest.mark.parametrize("options", [{}, {"window": 150, "softcap": 2.0, "alibi": True}], ids=str)
+    def test_attention_does_not_depend_on_the_batch(self, options, ordered_dots):
+        """In float32, which shows every change of order. The crowd is so large that no context is split."""
+        case = cases.Attention((), heads=1, kv_heads=1, dim=16, **options)
+        invariance.check_attention(cuda, case, 280, torch.float32, DEVICE, steps=(1, 20), crowd=16)
+
+    def test_a_context_may_go_round_the_stripes(self):
+        check_attend(*(x.half() for x in attention_inputs(1, 270)), table_of([(4300, 1)], [list(range(270))]))
 
     @pytest.mark.parametrize("name", ["plain", "nf4", "int8-groups-zeros", "mixed"])
     def test_a_group_gives_the_products_of_each_rows_experts(self, name):
@@ -135,6 +164,19 @@ class TestKernels:
             (ops.adapt, (random(2, 32), random(2, 16), random(1, 1, 4, 32), random(1, 4, 16), [0, 16], slots)),
         ]:
             torch.library.opcheck(op, arguments)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_no_row_depends_on_the_batch_at_llama_8bs_sizes(dtype):
+    for name in cases.MATRICES:
+        for shape in (6144, 4096), (4096, 14336), (28672, 4096):
+            invariance.check_linear(cuda, name, shape, [1, 2, 16, 17, 64, 128, 129, 1152], dtype, DEVICE)
+    invariance.check_group(cuda, "int4", [1, 7, 64, 1152], dtype, DEVICE)
+    invariance.check_adapters(cuda, dtype, DEVICE, width=4096)
+    for case in cases.Attention((), heads=32, kv_heads=8, dim=128), *cases.ATTENTIONS.values():
+        for crowd in (3, 127):
+            invariance.check_attention(cuda, case, 9000, dtype, DEVICE, crowd=crowd)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")

@@ -1,5 +1,6 @@
 """The CUDA kernels through Triton's real launcher and compiler, for cards that need not be here."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -56,6 +57,8 @@ def multiply(dtype, format, rows, group=64, asymmetric=False):
     matrix = Matrix(format, codes, scales, group, scales.to(torch.int8) if asymmetric else None)
     packed, x = cuda.pack(matrix, dtype, torch.device("cpu")), torch.zeros(rows, 4096, dtype=dtype)
     packed(x)
+    packed.dense()
+    cuda.pack(Matrix("none", codes), dtype, torch.device("cpu"))(x)
     cuda.group([packed] * 4)(x, torch.zeros(rows, 2, dtype=torch.int64))
 
 
@@ -83,11 +86,24 @@ def test_kernels_compile_and_fit_in_shared_memory(pretend, capability, dtype, di
         multiply(dtype, format, rows, asymmetric=format == "int8")
     adapt(dtype, 1)
     names = {"_write", "_attend", "_merge", "_multiply", "_add", "_decode", "_expand", "_list_pairs", "_multiply_pairs"}
-    names |= {"_vector"} if dtype.itemsize == 2 else set()
     assert {kernel.name for kernel in kernels} == names
     for kernel in kernels:
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_KIB[capability] * 1024, kernel.name
+
+
+@pytest.mark.parametrize(("capability", "dtype", "format"), [(80, torch.float16, "int8"), (90, torch.bfloat16, "int4")])
+def test_every_tile_feeds_the_tensor_cores_alike(pretend, capability, dtype, format):
+    """Triton chooses the instruction, and which of a sum's terms it takes together. Either could change a last bit."""
+    kernels, ways = pretend(capability), []
+    for rows in (1, 64, STEP_TOKENS):
+        kernels.clear()
+        multiply(dtype, format, rows, asymmetric=format == "int8")
+        products = [kernel.asm for kernel in kernels if kernel.name.startswith("_multiply")]
+        instructions = [set(re.findall(r"(\w*mma)\S*\.m\d+n\d+(k\d+)", code["ptx"])) for code in products]
+        assert all(len(found) == 1 for found in instructions)
+        ways.append((instructions, [set(re.findall(r"kWidth = \d+", code["ttgir"])) for code in products]))
+    assert ways[0] == ways[1] == ways[2]
 
 
 def test_no_step_compiles_after_the_warm_up(pretend):
@@ -96,7 +112,7 @@ def test_no_step_compiles_after_the_warm_up(pretend):
         attend(dtype, 128, rows)
     for rows in (1, 2, 64, STEP_TOKENS):
         multiply(dtype, "int4", rows)
-    adapt(dtype, 1, slots=0, rank=0)
+        adapt(dtype, rows, slots=0, rank=0)
     warm = {kernel.hash for kernel in kernels}
     for rows, lines, pages, window in [
         (2, 2, 13, 1),

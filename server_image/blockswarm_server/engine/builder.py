@@ -26,6 +26,7 @@ CHECK_BATCHES = (
     [Line(38, 1, [3, 1, 4])],
 )
 CHECK_PAGES = 5
+HEAD_WARM_UP = {"cpu": (1,), "cuda": (1, 64, 256)}  # a row count for each variant that the product compiles
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}  # of the size of what a block adds
 
 
@@ -54,7 +55,8 @@ class Builder:
         head.linear = Frozen(
             kernels.pack(Matrix("none", head.linear.weight.data), self._architecture.dtype, self._device)
         )
-        head(torch.zeros(1, self._architecture.hidden_size, dtype=self._architecture.dtype, device=self._device))
+        for rows in HEAD_WARM_UP[self._device.type]:
+            head(torch.zeros(rows, self._architecture.hidden_size, dtype=self._architecture.dtype, device=self._device))
         return head
 
     def _plain_block(self, index: int, weights: BlockWeights) -> Block:

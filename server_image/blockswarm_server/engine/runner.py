@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import functional as F
 
 from blockswarm.arrays import Array
 from blockswarm.protocol import STEP_TOKENS, Failure, Hidden, Logits, Result, Sample, Score, Span, Step
@@ -138,7 +139,10 @@ class Runner:
 
     def _norm(self, hidden: Tensor) -> Tensor:
         assert self._holdings.norm
-        return self._holdings.norm(hidden)
+        if not hidden.is_cuda:
+            return self._holdings.norm(hidden)
+        # On a GPU torch orders a row's sum by the number of rows, so that number is always the same.
+        return self._holdings.norm(F.pad(hidden, (0, 0, 0, -len(hidden) % STEP_TOKENS)))[: len(hidden)]
 
     def _answer(
         self, hidden: Tensor, rows: list[int], wishes: dict[int, tuple[Logits | Score | Sample, int]]

@@ -3,6 +3,11 @@
 A program takes a tile of one line's (token, head) pairs that share a KV head, so it reads each key once for all of
 them. Only the device knows how long a line is. The grid is sized for the longest line that the shapes suggest, and
 programs stride over a line's tiles, which keeps any other table right as well.
+
+A context is dealt out to 32 stripes by position, 128 keys at a time. A query gets a softmax state for each stripe from
+that stripe alone, and the states are merged from first to last. With many queries one program does all of that. With
+few, the stripes are split among programs and `_merge` repeats the same steps. Prefill and decode run the same compiled
+kernel, and a key that a query cannot see adds an exact zero, so a query's result does not depend on the batch.
 """
 
 # Triton gives a meaning of its own to annotations on a kernel's parameters.
@@ -20,10 +25,13 @@ from blockswarm_server.kernels.cuda.card import await_inputs, card_of
 from blockswarm_server.kernels.reference import TABLE_HEADER
 
 DECODE_TOKENS = 16  # a batch whose lines are no longer than this has its contexts split over programs
-MAX_SPLITS = 32
+MERGED_PAIRS = 4  # by one program of `_merge`, a warp for each
 
 HEADER = tl.constexpr(TABLE_HEADER)
 PAGE = tl.constexpr(PAGE_TOKENS)
+STRIPES = tl.constexpr(32)
+STRIPE_KEYS = tl.constexpr(128)
+LOWEST = tl.constexpr(-1e30)  # the peak of no scores; finite, so that a query which sees no key stays free of NaN
 LOG2_E = tl.constexpr(math.log2(math.e))  # scores are kept in base 2, whose power is one instruction
 
 
@@ -58,85 +66,113 @@ def _write(
         tl.store(target + KV_HEADS * PAGE * DIM, values, mask)
 
 
+@triton.jit
+def _merged(peak, total, mixed, next_peak, next_total, next_mixed):
+    """Two softmax states as one. A state is the highest score, the sum of the weights, and the weighted values."""
+    highest = tl.maximum(peak, next_peak)
+    decay, next_decay = tl.exp2(peak - highest), tl.exp2(next_peak - highest)
+    return highest, total * decay + next_total * next_decay, mixed * decay[:, None] + next_mixed * next_decay[:, None]
+
+
+@triton.jit
+def _blocks_before(block, stripe, RUN: tl.constexpr):
+    """How many of the blocks of keys before `block` are a stripe's. Stripes take turns at `RUN` blocks."""
+    return block // (STRIPES * RUN) * RUN + tl.minimum(tl.maximum(block % (STRIPES * RUN) - stripe * RUN, 0), RUN)
+
+
 @triton.jit(
     do_not_specialize=["query", "table", "slopes", "query_row", "query_head", "line_stride", "window", "splits"]
 )
 def _attend(
-    query, cache, table, slopes, out, log_sums, query_row, query_head, page_stride, line_stride, scale, window, splits,
-    SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    query, cache, table, slopes, out, peaks, totals, parts, query_row, query_head, page_stride, line_stride, scale,
+    window, splits, SOFTCAP: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
     BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr, BLOCK_KEYS: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    """Fills `out` [tokens, heads, splits, dim] and, if given, the log of each softmax's denominator."""
+    """Fills `out`. With several `splits` it leaves each stripe's state in `peaks`, `totals` and `parts` instead."""
     await_inputs(launch_pdl)
     line = table + tl.program_id(0) * line_stride
     kv_head, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     first, count, position = tl.load(line), tl.load(line + 1), tl.load(line + 2)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     cap: tl.constexpr = SOFTCAP * LOG2_E
+    run: tl.constexpr = STRIPE_KEYS // BLOCK_KEYS
     for tile in range(tl.program_id(2) * BLOCK_PAIRS, count * GROUP, tl.num_programs(2) * BLOCK_PAIRS):
         pairs = tile + tl.arange(0, BLOCK_PAIRS)
         tokens, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
         rows = (first + tokens).to(tl.int64)
-        mask = (tokens < count)[:, None] & (dims < DIM)
+        places, mask = rows * (KV_HEADS * GROUP) + heads, (tokens < count)[:, None] & (dims < DIM)
         queries = tl.load(query + (rows * query_row + heads * query_head)[:, None] + dims, mask, 0.0)
         if slopes is not None:
             slope = tl.load(slopes + heads)[:, None] * LOG2_E
 
-        # The tile sees the keys from `low` up to `high`, and this program takes one share of them.
+        # The tile sees the keys from `low` up to `high`.
         earliest = position + tile // GROUP
         low = tl.maximum(earliest - window + 1, 0)
         high = position + tl.minimum((tile + BLOCK_PAIRS - 1) // GROUP + 1, count)
-        share = tl.cdiv(high - low, splits * BLOCK_KEYS) * BLOCK_KEYS
-        low += split * share
-        high = tl.minimum(low + share, high)
 
-        peak = tl.full([BLOCK_PAIRS], -1e30, tl.float32)  # finite, so that a row which sees no key stays free of NaN
-        total = tl.zeros([BLOCK_PAIRS], tl.float32)
-        mixed = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
-        for start in range(low, high, BLOCK_KEYS):
-            positions = start + tl.arange(0, BLOCK_KEYS)
-            written = positions < high  # what lies beyond may be NaN, which a weight of zero would not cancel
-            source = cache + _key_offsets(line, positions, written, kv_head, page_stride, DIM)[:, None] + dims
-            keys = tl.load(source, written[:, None] & (dims < DIM), 0.0)
-            values = tl.load(source + KV_HEADS * PAGE * DIM, written[:, None] & (dims < DIM), 0.0)
+        all_peak, all_total = tl.full([BLOCK_PAIRS], LOWEST, tl.float32), tl.zeros([BLOCK_PAIRS], tl.float32)
+        all_mixed = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+        # `_merge` reads every stripe's state, so with splits the empty ones are visited too.
+        stripes = tl.where(splits > 1, STRIPES, tl.minimum(tl.cdiv(high, STRIPE_KEYS), STRIPES))
+        for stripe in range(split, stripes, splits):
+            begin = _blocks_before(low // BLOCK_KEYS, stripe, run)
+            end = _blocks_before(tl.cdiv(high, BLOCK_KEYS), stripe, run)
+            peak, total = tl.full([BLOCK_PAIRS], LOWEST, tl.float32), tl.zeros([BLOCK_PAIRS], tl.float32)
+            mixed = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+            for block in range(begin, end):
+                turn = block // run
+                start = (turn * STRIPES + stripe) * STRIPE_KEYS + (block - turn * run) * BLOCK_KEYS
+                positions = start + tl.arange(0, BLOCK_KEYS)
+                # What lies outside may be NaN, which a weight of zero would not cancel.
+                written = (positions >= low) & (positions < high)
+                source = cache + _key_offsets(line, positions, written, kv_head, page_stride, DIM)[:, None] + dims
+                keys = tl.load(source, written[:, None] & (dims < DIM), 0.0)
+                values = tl.load(source + KV_HEADS * PAGE * DIM, written[:, None] & (dims < DIM), 0.0)
 
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
-            if SOFTCAP > 0:
-                scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap  # tanh
-            distance = (position + tokens)[:, None] - positions[None, :]
-            if slopes is not None:
-                scores -= slope * distance
-            if start + BLOCK_KEYS > earliest or earliest + BLOCK_PAIRS - start >= window:
-                scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+                scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * (scale * LOG2_E)
+                if SOFTCAP > 0:
+                    scores = (2 * tl.sigmoid(scores * (2 / cap)) - 1) * cap  # tanh
+                distance = (position + tokens)[:, None] - positions[None, :]
+                if slopes is not None:
+                    scores -= slope * distance
+                if start + BLOCK_KEYS > earliest or earliest + BLOCK_PAIRS - start >= window:
+                    scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
 
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            total = total * decay + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
-            peak = new_peak
+                new_peak = tl.maximum(peak, tl.max(scores, 1))
+                weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+                total = total * decay + tl.sum(weights, 1)
+                mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+                peak = new_peak
 
-        total = tl.maximum(total, 1e-30)
-        index = (rows * (KV_HEADS * GROUP) + heads) * splits + split
-        tl.store(out + index[:, None] * DIM + dims, mixed / total[:, None], mask)
-        if log_sums is not None:
-            tl.store(log_sums + index, peak + tl.log2(total), tokens < count)
+            if splits > 1:
+                states = places * STRIPES + stripe
+                tl.store(peaks + states, peak, tokens < count)
+                tl.store(totals + states, total, tokens < count)
+                if begin < end:
+                    tl.store(parts + states[:, None] * DIM + dims, mixed, mask)
+            elif begin < end:
+                all_peak, all_total, all_mixed = _merged(all_peak, all_total, all_mixed, peak, total, mixed)
+        if splits == 1:
+            tl.store(out + places[:, None] * DIM + dims, all_mixed / tl.maximum(all_total, 1e-30)[:, None], mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["count"])
 def _merge(
-    parts, log_sums, out, splits, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_SPLITS: tl.constexpr,
+    peaks, totals, parts, out, count, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_PAIRS: tl.constexpr,
     launch_pdl: tl.constexpr,
 ):  # fmt: skip
     await_inputs(launch_pdl)
-    pair = tl.program_id(0).to(tl.int64)
-    split, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
-    index = pair * splits + split
-    logs = tl.load(log_sums + index, split < splits, float("-inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    values = tl.load(
-        parts + index[:, None] * DIM + dims[None, :], (split < splits)[:, None] & (dims < DIM)[None, :], 0.0
-    )
-    tl.store(out + pair * DIM + dims, tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0), dims < DIM)
+    places, dims = tl.program_id(0) * BLOCK_PAIRS + tl.arange(0, BLOCK_PAIRS), tl.arange(0, BLOCK_DIM)[None, :]
+    live = places < count
+    all_peak, all_total = tl.full([BLOCK_PAIRS], LOWEST, tl.float32), tl.zeros([BLOCK_PAIRS], tl.float32)
+    all_mixed = tl.zeros([BLOCK_PAIRS, BLOCK_DIM], tl.float32)
+    for stripe in tl.static_range(STRIPES):
+        states = places * STRIPES + stripe
+        peak, total = tl.load(peaks + states, live, 0.0), tl.load(totals + states, live, 0.0)
+        mixed = tl.load(parts + states[:, None] * DIM + dims, (total > 0)[:, None] & (dims < DIM), 0.0)
+        all_peak, all_total, all_mixed = _merged(all_peak, all_total, all_mixed, peak, total, mixed)
+    result = all_mixed / tl.maximum(all_total, 1e-30)[:, None]
+    tl.store(out + places[:, None] * DIM + dims, result, live[:, None] & (dims < DIM))
 
 
 @torch.library.custom_op("blockswarm_cuda::attend", mutates_args=["cache"])
@@ -165,22 +201,22 @@ def attend(
         launch_pdl=card.launches_early,
     )  # fmt: skip
 
-    decoding, fast = longest <= DECODE_TOKENS, card.has_tensor_cores(query.dtype)
-    block_pairs = 64 if fast and not decoding else 16
-    block_keys = (64 if block_dim <= 128 else 32) if fast else 16
-    splits, parts, log_sums = 1, out, None
-    if decoding:
-        splits = min(triton.cdiv(card.programs, lines * kv_heads), MAX_SPLITS)
-        parts = query.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
-        log_sums = query.new_empty(tokens, heads, splits, dtype=torch.float32)
+    # The tile is the same for every batch, since its shape sets the order in which a query's weights are summed.
+    block_pairs, block_keys = (64, 64 if block_dim <= 128 else 32) if card.has_tensor_cores(query.dtype) else (16, 16)
+    splits = min(triton.cdiv(card.programs, lines * kv_heads), STRIPES.value) if longest <= DECODE_TOKENS else 1
+    states = (tokens if splits > 1 else 1), heads, STRIPES.value
+    peaks, totals, parts = (query.new_empty(*states, size, dtype=torch.float32) for size in (1, 1, dim))
+    # The compiler may fuse no multiplication into an addition, or the two kernels might merge differently.
+    options = {"enable_fp_fusion": False, "launch_pdl": card.launches_early}
     _attend[lines, kv_heads * splits, triton.cdiv(longest * group, block_pairs)](
-        query, cache, table, slopes, parts, log_sums, *query.stride()[:2], *strides, scale, window or 2**31 - 1, splits,
-        softcap, kv_heads, group, dim, block_dim, block_pairs, block_keys,
-        num_warps=4 if block_dim <= 128 else 8, num_stages=2, launch_pdl=card.launches_early,
+        query, cache, table, slopes, out, peaks, totals, parts, *query.stride()[:2], *strides, scale,
+        window or 2**31 - 1, splits, softcap, kv_heads, group, dim, block_dim, block_pairs, block_keys,
+        num_warps=4 if block_dim <= 128 else 8, num_stages=2, **options,
     )  # fmt: skip
-    if decoding:
-        _merge[(tokens * heads,)](
-            parts, log_sums, out, splits, dim, block_dim, MAX_SPLITS, launch_pdl=card.launches_early
+    if splits > 1:
+        pairs = tokens * heads
+        _merge[(triton.cdiv(pairs, MERGED_PAIRS),)](
+            peaks, totals, parts, out, pairs, dim, block_dim, MERGED_PAIRS, **options
         )
     return out
 

@@ -27,6 +27,11 @@ class Card:
         """Whether a kernel can start while the one before it ends. It must then call `await_inputs`."""
         return self.capability >= 90
 
+    @property
+    def has_large_shared_memory(self) -> bool:
+        """Whether a program may have 163 KiB or more, as on the A100, H100 and B200. Others have 99 at most."""
+        return self.capability in (80, 90, 100, 103)
+
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Without them Triton unrolls a product into scalar code, which calls for small tiles."""
         return self.capability >= 80 and dtype != torch.float32

@@ -2,6 +2,7 @@
 
 A pair is a row and one of its choices. One kernel lists each expert's pairs, and the other multiplies them by that
 expert's matrix, a tile at a time. The programs of an expert that nobody chose end without reading it.
+An output is one sum from the first column to the last, in a tile of any size.
 """
 
 # Triton gives a meaning of its own to annotations on a kernel's parameters.
@@ -15,7 +16,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from blockswarm_server.kernels.cuda.card import card_of
-from blockswarm_server.kernels.cuda.linear import Packed, scale_run, tile_product
+from blockswarm_server.kernels.cuda.linear import FEW_ROWS, Packed, scale_run, tile_for, tile_product
 from blockswarm_server.kernels.mixed import group_by_format
 
 
@@ -45,7 +46,7 @@ def _multiply_pairs(
         pairs = tl.load(lists + expert * count + places, listed, 0).to(tl.int64)
         sums = tile_product(
             x, pairs // CHOICES, listed, codes, scales, zeros, levels, expert * height + outputs, live, 0,
-            WIDTH, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN, BLOCK_ROWS,
+            WIDTH, WIDTH, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN, BLOCK_ROWS,
         )  # fmt: skip
         tl.store(out + pairs * height + outputs, sums, live & listed)
 
@@ -60,13 +61,12 @@ def multiply_chosen(
     if not count:
         return out
     lengths, typical = lists.new_empty(experts), triton.cdiv(count, experts)
-    block_out, block_in, block_rows = 64, 32, 16
-    if card_of(x.device).has_tensor_cores(x.dtype):
-        block_out, block_in, block_rows = (64, 128, 16) if typical <= 16 else (128, 64, 64)
+    tile = tile_for(card_of(x.device), x.dtype, min(typical, FEW_ROWS))
     _list_pairs[(experts,)](choices.contiguous(), lists, lengths, count, 1024)
-    _multiply_pairs[triton.cdiv(2 * typical, block_rows), triton.cdiv(height, block_out), experts](
+    _multiply_pairs[triton.cdiv(2 * typical, tile.rows), triton.cdiv(height, tile.outputs), experts](
         x.contiguous(), out, lists, lengths, count, codes, scales, zeros, levels, height, choices.shape[1],
-        format, width, group, scale_run(group, width, block_in), block_out, block_in, block_rows, num_stages=3,
+        format, width, group, scale_run(group, width, tile.inputs), tile.outputs, tile.inputs, tile.rows,
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 

@@ -1,14 +1,16 @@
 """Products with a weight matrix. Activations keep their dtype in every format.
 
-One row goes to `vector`. Few rows are bound by memory too, so a kernel decodes each tile of weights in registers and
-multiplies it there. Many rows are bound by arithmetic, so the matrix is decoded into scratch memory and cuBLAS
-multiplies it. None uses atomics, so results repeat.
+One kernel serves every row count: it decodes each tile of weights in registers, and multiplies it there. A matrix's
+columns are cut into shares by its shape alone. Each share is summed from its first column to its last, and then the
+shares are added in order. Few rows give each share a program of its own, to keep enough loads in flight, and many rows
+walk through all shares in one program. Both round alike, so a row's result does not depend on the other rows.
 """
 
 # Triton gives a meaning of its own to annotations on a kernel's parameters.
 # mypy: allow-untyped-defs
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,12 +19,28 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from blockswarm_server.kernels import reference
-from blockswarm_server.kernels.cuda import vector
-from blockswarm_server.kernels.cuda.card import card_of
+from blockswarm_server.kernels.cuda.card import Card, await_inputs, card_of
 from blockswarm_server.kernels.matrix import NF4_VALUES, Matrix
 
-FUSED_ROWS = 128  # the most rows that the decoding product takes
-MAX_SPLITS = 8
+FEW_ROWS = 128  # up to this many, a product is bound by reading the weights
+MAX_SHARES = 8
+
+
+class Tile(NamedTuple):
+    outputs: int
+    inputs: int
+    rows: int
+    warps: int = 4
+    stages: int = 3
+
+
+def tile_for(card: Card, dtype: torch.dtype, rows: int) -> Tile:
+    """Its `inputs` do not depend on `rows`, so every tile takes the same steps through a sum."""
+    if not card.has_tensor_cores(dtype):
+        return Tile(64, 32, 16)
+    if rows <= FEW_ROWS:
+        return Tile(64, 128, 16 if rows <= 16 else 64)
+    return Tile(128, 128, 128, warps=8, stages=3 if card.has_large_shared_memory else 2)
 
 
 @triton.jit
@@ -79,12 +97,14 @@ def _decode(
 
 @triton.jit
 def tile_product(
-    x, rows, live_rows, codes, scales, zeros, levels, outputs, live, first, COLUMNS: tl.constexpr,
+    x, rows, live_rows, codes, scales, zeros, levels, outputs, live, first,
+    COLUMNS: tl.constexpr, SHARE: tl.constexpr,
     FORMAT: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
     BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     """Over `COLUMNS` columns from `first` on. It is [outputs, rows]: tensor cores want the long side on the left."""
-    sums = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)
+    sums = tl.zeros([BLOCK_OUT, BLOCK_ROWS], tl.float32)  # of the present share
+    finished = tl.zeros_like(sums)
     for step in range((COLUMNS + BLOCK_IN - 1) // BLOCK_IN):
         start = first + step * BLOCK_IN
         inputs = start + tl.arange(0, BLOCK_IN)
@@ -96,33 +116,42 @@ def tile_product(
             )
         activations = tl.load(x + rows * WIDTH + inputs[:, None], live_rows & (inputs < WIDTH)[:, None], 0.0)
         sums = tl.dot(tile.to(activations.dtype), activations, sums, input_precision="ieee")
-    return sums
+        if COLUMNS > SHARE:  # noqa: SIM102, since this condition is known when the kernel is compiled
+            if (step + 1) % (SHARE // BLOCK_IN) == 0:
+                finished += sums
+                sums = tl.zeros_like(sums)
+    return finished + sums if COLUMNS > SHARE else sums
 
 
-@triton.jit(do_not_specialize=["count"])
 def _multiply(
-    x, parts, count, codes, scales, zeros, levels, height,
+    x, out, count, codes, scales, zeros, levels, height, COLUMNS: tl.constexpr, SHARE: tl.constexpr,
     FORMAT: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_ROWS: tl.constexpr, SHARE: tl.constexpr,
+    BLOCK_OUT: tl.constexpr, BLOCK_IN: tl.constexpr, BLOCK_ROWS: tl.constexpr, launch_pdl: tl.constexpr,
 ):  # fmt: skip
-    """Fills `parts` [rows, splits, out] with the products over each `SHARE` of the columns."""
+    """Fills `out` [splits, rows, outputs] with the products over each split's `COLUMNS`."""
+    await_inputs(launch_pdl)
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)[None, :]
     outputs = (tl.program_id(1) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)).to(tl.int64)[:, None]
     split, live = tl.program_id(2), outputs < height
     sums = tile_product(
-        x, rows, rows < count, codes, scales, zeros, levels, outputs, live, split * SHARE,
-        SHARE, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN, BLOCK_ROWS,
+        x, rows, rows < count, codes, scales, zeros, levels, outputs, live, split * COLUMNS,
+        COLUMNS, SHARE, FORMAT, WIDTH, GROUP, RUN, BLOCK_OUT, BLOCK_IN, BLOCK_ROWS,
     )  # fmt: skip
-    tl.store(parts + (rows * tl.num_programs(2) + split) * height + outputs, sums, live & (rows < count))
+    tl.store(out + (split * count + rows) * height + outputs, sums, live & (rows < count))
 
 
-@triton.jit
-def _add(parts, out, height, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
-    row, outputs = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+_multiply_weights = triton.jit(_multiply, do_not_specialize=["count"])
+_multiply_bank = triton.jit(_multiply, do_not_specialize=["count", "height"])  # which changes with the adapters
+
+
+@triton.jit(do_not_specialize=["size"])
+def _add(parts, out, size, SPLITS: tl.constexpr, BLOCK: tl.constexpr, launch_pdl: tl.constexpr):
+    await_inputs(launch_pdl)
+    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.zeros([BLOCK], tl.float32)
     for split in tl.static_range(SPLITS):
-        sums += tl.load(parts + (row * SPLITS + split) * height + outputs, outputs < height)
-    tl.store(out + row * height + outputs, sums, outputs < height)
+        sums += tl.load(parts + split * size + places, places < size)
+    tl.store(out + places, sums, places < size)
 
 
 def scale_run(group: int, width: int, block_in: int) -> int:
@@ -155,27 +184,39 @@ def _(
 def multiply(
     x: Tensor, codes: Tensor, scales: Tensor | None, zeros: Tensor | None, levels: Tensor, format: str, group: int
 ) -> Tensor:
-    (rows, width), height = x.shape, len(codes)
-    if vector.takes(x, codes, group):
-        return vector.multiply_row(x, codes, scales, zeros, levels, format, group)
-    if scales is None:
-        return F.linear(x, codes)
-    if not 0 < rows <= FUSED_ROWS:
-        return F.linear(x, decode(codes, scales, zeros, levels, format, group, width, x.dtype))
     card = card_of(x.device)
-    block_out, block_in, block_rows = 64, 32, 16
-    if card.has_tensor_cores(x.dtype):
-        block_in, block_rows = 128, 16 if rows <= 16 else 64
-    tiles = triton.cdiv(height, block_out)
-    share = triton.cdiv(width, min(triton.cdiv(card.programs, tiles), MAX_SPLITS) * block_in) * block_in
-    splits = triton.cdiv(width, share)
-    parts, out = x.new_empty(rows, splits, height, dtype=torch.float32), x.new_empty(rows, height)
-    _multiply[triton.cdiv(rows, block_rows), tiles, splits](
-        x.contiguous(), parts, rows, codes, scales, zeros, levels, height,
-        format, width, group, scale_run(group, width, block_in), block_out, block_in, block_rows, share,
-        num_stages=3,
+    if len(x) > FEW_ROWS and x.itemsize == 2 and not card.has_tensor_cores(x.dtype):
+        # On sm_75 only cuBLAS reaches the tensor cores, which have eight times the rate. It sums in its own order.
+        return F.linear(
+            x, codes if scales is None else decode(codes, scales, zeros, levels, format, group, x.shape[1], x.dtype)
+        )
+    shares = min(triton.cdiv(card.programs, triton.cdiv(len(codes), tile_for(card, x.dtype, 1).outputs)), MAX_SHARES)
+    weights = codes, scales, zeros, levels
+    return _product(_multiply_weights, x, weights, format, group, shares, tile_for(card, x.dtype, len(x)))
+
+
+def multiply_bank(x: Tensor, bank: Tensor) -> Tensor:
+    """`x @ bank.T`. An output does not depend on how many others the bank has, and no new size is compiled for."""
+    tile = tile_for(card_of(x.device), x.dtype, FEW_ROWS)
+    return _product(_multiply_bank, x, (bank.contiguous(), None, None, None), "none", 0, MAX_SHARES, tile)
+
+
+def _product(
+    kernel: Any, x: Tensor, weights: tuple[Any, ...], format: str, group: int, shares: int, tile: Tile
+) -> Tensor:
+    """`weights` are the codes, scales, zeros and levels. Their columns are cut into at most `shares`."""
+    (rows, width), height, early = x.shape, len(weights[0]), card_of(x.device).launches_early
+    share = triton.cdiv(width, shares * tile.inputs) * tile.inputs
+    columns = share if rows <= FEW_ROWS else width
+    splits, out = triton.cdiv(width, columns), x.new_empty(rows, height)
+    parts = out if splits == 1 else x.new_empty(splits, rows, height, dtype=torch.float32)
+    kernel[triton.cdiv(rows, tile.rows), triton.cdiv(height, tile.outputs), splits](
+        x.contiguous(), parts, rows, *weights, height, columns, share, format, width, group,
+        scale_run(group, width, tile.inputs), tile.outputs, tile.inputs, tile.rows,
+        num_warps=tile.warps, num_stages=tile.stages, launch_pdl=early,
     )  # fmt: skip
-    _add[rows, triton.cdiv(height, 512)](parts, out, height, splits, 512)
+    if splits > 1:
+        _add[(triton.cdiv(out.numel(), 256),)](parts, out, out.numel(), splits, 256, launch_pdl=early)
     return out
 
 

@@ -1,8 +1,8 @@
 """LoRA for a batch whose rows use different adapters.
 
-cuBLAS multiplies every row by all slots' `down`, side by side, where each slot fills columns of its own. A kernel then
+Every row is multiplied by all slots' `down`, side by side, where each slot fills columns of its own. A kernel then
 takes each tile of rows through the `up` of just the slots that occur in it. It selects a row's result, and never masks
-by multiplying, so NaN in one slot reaches no other.
+by multiplying, so NaN in one slot reaches no other. The zeros that pad an adapter's rank leave its sums as they are.
 """
 
 # Triton gives a meaning of its own to annotations on a kernel's parameters.
@@ -14,14 +14,15 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
+
+from blockswarm_server.kernels.cuda.linear import multiply_bank
 
 BLOCK_ROWS, BLOCK_RANK, BLOCK_OUT = 16, 16, 128
 
 
 @triton.jit(do_not_specialize=["low", "slots", "count", "low_row", "rank", "part", "parts"])
 def _expand(
-    low, up, slots, out, count, low_row, rank, part, parts, start, end, width,
+    low, up, slots, base, out, count, low_row, rank, part, parts, start, end, width,
     BLOCK_ROWS: tl.constexpr, BLOCK_RANK: tl.constexpr, BLOCK_OUT: tl.constexpr,
 ):  # fmt: skip
     rows = (tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)).to(tl.int64)
@@ -41,21 +42,23 @@ def _expand(
             sums = tl.dot(left, right, sums, input_precision="ieee")
         result = tl.where(mine, sums, result)
         slot = tl.max(tl.where(chosen < slot, chosen, -1), 0)
-    tl.store(out + rows[:, None] * width + outputs, result, (rows < count)[:, None] & (outputs < end))
+    places, mask = rows[:, None] * width + outputs, (rows < count)[:, None] & (outputs < end)
+    before = tl.load(base + places, mask).to(tl.float32)
+    tl.store(out + places, tl.where((chosen >= 0)[:, None], before + result, before), mask)
 
 
 @torch.library.custom_op("blockswarm_cuda::adapt", mutates_args=())
 def adapt(x: Tensor, base: Tensor, down: Tensor, up: Tensor, bounds: list[int], slots: Tensor) -> Tensor:
     """As `reference.adapt`."""
     rows, (_, parts, rank, _), width = len(x), down.shape, up.shape[-1]
-    low, out = F.linear(x, down.flatten(0, 2)), x.new_empty(rows, width)
-    up, slots = up.contiguous(), slots.contiguous()
+    low, out = multiply_bank(x, down.flatten(0, 2)), x.new_empty(rows, width)
+    up, slots, base = up.contiguous(), slots.contiguous(), base.contiguous()
     for part, (start, end) in enumerate(pairwise(bounds)):
         _expand[triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(end - start, BLOCK_OUT)](
-            low, up, slots, out, rows, low.stride(0), rank, part, parts, start, end, width,
+            low, up, slots, base, out, rows, low.stride(0), rank, part, parts, start, end, width,
             BLOCK_ROWS, BLOCK_RANK, BLOCK_OUT,
         )  # fmt: skip
-    return base + out
+    return out
 
 
 @adapt.register_fake

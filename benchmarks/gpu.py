@@ -1,15 +1,20 @@
 """Times swarms on one GPU, on random weights in the shape of Llama 3.1 8B, beside transformers and the card's limits.
 
 The swarms run under `blockswarm up`, and are called through the HTTP API. Each one's logits are checked before it is
-timed. The run needs no network, 80 GB of GPU memory and 16 GB under $TMPDIR.
+timed, and its answers in a crowd are compared with its answers alone. With `--baseline`, another checkout's swarms are
+timed on the same weights, which gives the cost of a change to the kernels.
+
+The run needs no network, 80 GB of GPU memory and 16 GB under $TMPDIR.
 """
 
+import sys
 import time
 import timeit
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -19,6 +24,7 @@ import torch
 
 import blockswarm
 from benchmarks import random_llama
+from benchmarks.determinism import in_turn, spread_prompts, together
 from benchmarks.library import generate_batch
 from benchmarks.limits import Host, limits
 from benchmarks.model import Model
@@ -32,6 +38,7 @@ from blockswarm_server.kernels.quantize import quantize
 ROUNDS = 3
 CHECKED_LENGTHS = (9, 40, 300)  # within a page, across pages and across steps
 CHECKED_STEPS = 3
+CHECKED_TOKENS = 32  # of each answer that is compared
 SWARMS = {"one": (1, "none"), "two": (2, "none"), "int4": (1, "int4")}  # servers, and quantization
 
 
@@ -121,6 +128,16 @@ def checked(running: RunningSwarm, model: Model, exact: torch.Tensor, limit: flo
     return Blockswarm(model, running.endpoint, swarm)
 
 
+def check_invariance(running: dict[str, RunningSwarm], model: Model, scale: Scale) -> None:
+    """Two servers are compared with one, so the cut of the route is checked too."""
+    prompts = spread_prompts(model, scale.streams // 2, scale.prompt * 4)
+    alone = {name: in_turn(running[name].endpoint, prompts, CHECKED_TOKENS) for name in ("one", "int4")}
+    for name, swarm in running.items():
+        crowd = together(swarm.endpoint, prompts, CHECKED_TOKENS)
+        same = sum(found == expected for found, expected in zip(crowd, alone.get(name, alone["one"]), strict=True))
+        row(f"The same bits in a crowd as alone, {name}", f"{same} of {len(prompts)} answers", "")
+
+
 def time_decoding(system: Any, model: Model, workload: Decoding) -> float:
     """The median of the workload's one figure, after a round that warms up."""
     rounds = [workload.measure(system, model.prompts) for _ in range(1 + ROUNDS)]
@@ -156,7 +173,7 @@ def time_swarms(systems: dict[str, Blockswarm], model: Model, scale: Scale, host
     return one
 
 
-def run(scale: Scale, folder: str, peer: bool) -> None:
+def run(scale: Scale, folder: str, peer: bool, baseline: str | None) -> None:
     host = measure_device(scale)
     row("Work", "Result", "Beside")
     row("---", "---", "---")
@@ -168,15 +185,24 @@ def run(scale: Scale, folder: str, peer: bool) -> None:
     stock.cpu()
     torch.cuda.empty_cache()
 
-    with ExitStack() as stack:
-        running = {name: stack.enter_context(started_swarm(spec(model, scale, *SWARMS[name]))) for name in SWARMS}
-        systems = {}
-        for name, (servers, format) in SWARMS.items():
-            for server in running[name].settle(servers)["servers"]:
-                if server["plain_reason"] and scale is not TINY:
-                    raise SystemExit(f"A server fell back to the plain path: {server['plain_reason']}")
-            systems[name] = checked(running[name], model, exact[format], 1.5 * noise, stack)
-        ours = time_swarms(systems, model, scale, host)
+    def time_build(python: str) -> float:
+        with ExitStack() as stack:
+            specs = {name: spec(model, scale, *SWARMS[name]) for name in SWARMS}
+            running = {name: stack.enter_context(started_swarm(specs[name], python)) for name in SWARMS}
+            systems = {}
+            for name, (servers, format) in SWARMS.items():
+                for server in running[name].settle(servers)["servers"]:
+                    if server["plain_reason"] and scale is not TINY:
+                        raise SystemExit(f"A server fell back to the plain path: {server['plain_reason']}")
+                systems[name] = checked(running[name], model, exact[format], 1.5 * noise, stack)
+            check_invariance(running, model, scale)
+            return time_swarms(systems, model, scale, host)
+
+    if baseline:
+        row("**The baseline**", "", "")
+        time_build(str(Path(baseline).absolute()))
+        row("**This checkout**", "", "")
+    ours = time_build(sys.executable)
 
     stock.to(scale.device)
     system = SimpleNamespace(generate=lambda prompts, tokens: [generate_batch(stock, prompts, tokens)])
@@ -190,13 +216,14 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__, formatter_class=RawDescriptionHelpFormatter)
     parser.add_argument("--tiny", action="store_true", help="try the script on a tiny model, on the CPU's plain path")
     parser.add_argument("--alone", action="store_true", help="leave out transformers, which takes minutes to compile")
+    parser.add_argument("--baseline", metavar="PYTHON", help="the interpreter of another checkout's environment")
     options = parser.parse_args()
     if not options.tiny and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; --tiny runs without one")
     unwind_on_sigterm()
     print(f"{'CPU' if options.tiny else torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     with TemporaryDirectory() as folder:
-        run(TINY if options.tiny else FULL, folder, peer=not options.alone)
+        run(TINY if options.tiny else FULL, folder, peer=not options.alone, baseline=options.baseline)
 
 
 if __name__ == "__main__":

@@ -60,9 +60,10 @@ class Endpoint:
             raise RequestFailed(end.splitlines()[-1].decode())
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """Those of an event stream, or of an answer with one on each line."""
         with closing(self._connect()) as connection:
             for line in self._answer(connection, "POST", path, json.dumps(body).encode()):
-                if line.startswith(b"data: {"):
+                if line.startswith((b"data: {", b"{")):
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
                         raise RequestFailed(str(event["error"]))

@@ -70,11 +70,11 @@ def write_manifest(path: Path, spec: Spec) -> None:
 
 
 @contextmanager
-def started_swarm(spec: Spec, **environment: str) -> Iterator[RunningSwarm]:
+def started_swarm(spec: Spec, python: str = sys.executable, /, **environment: str) -> Iterator[RunningSwarm]:
     with TemporaryDirectory(prefix="blockswarm-benchmark-") as folder:
         manifest, port, token = Path(folder, "swarm.yaml"), free_port(), secrets.token_urlsafe()
         write_manifest(manifest, spec)
-        command = [sys.executable, "-m", "blockswarm", "up", "-f", manifest, "--port", port]
+        command = [python, "-m", "blockswarm", "up", "-f", manifest, "--port", port]
         with child(command, BLOCKSWARM_TOKEN=token, **environment) as up:
             yield RunningSwarm(up, manifest, Endpoint(f"http://127.0.0.1:{port}", token, NAME))
 

@@ -12,7 +12,7 @@ from blockswarm.session import Session
 from tests.engine.oracle import random_tokens
 from tests.kernels.invariance import assert_same_bits
 from tests.support.adapters import peft_adapter, widest_adapter
-from tests.support.models import FAMILIES, tiny_checkpoint
+from tests.support.models import BLOCKS, FAMILIES, tiny_checkpoint
 from tests.support.route import Engines
 
 LENGTH = 700
@@ -21,14 +21,14 @@ WIDE = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8
 
 # float32 shows any change in the order of a sum. 16 bits show a change in where results are rounded.
 CASES = {
-    "llama-8b-width": ("llama", WIDE | {"initializer_range": 0.02}, "bfloat16", "none"),
+    "llama-8b-width": ("llama", WIDE | {"num_hidden_layers": 2, "initializer_range": 0.02}, "bfloat16", "none"),
     "biases": ("qwen2", ODD | {"sliding_window": 300, "max_window_layers": 0}, "bfloat16", "int4"),
-    "soft-caps": ("gemma2", ODD | {"layer_types": ["full_attention"] * 2, "vocab_size": 275}, "float32", "none"),
-    "alibi": ("bloom", {"hidden_size": 72}, "float32", "none"),
-    "experts": ("qwen3_moe", ODD | {"num_experts": 6, "norm_topk_prob": True}, "float32", "none"),
+    "soft-caps": ("gemma2", {}, "float32", "none"),
+    "alibi": ("bloom", {}, "float32", "none"),
+    "experts": ("qwen3_moe", {}, "float32", "none"),
 }
 if torch.cuda.is_available():
-    CASES |= {family: (family, {"layer_types": None}, "bfloat16", "none") for family in FAMILIES}
+    CASES |= {family: (family, {}, "bfloat16", "none") for family in FAMILIES}
 
 
 async def logits(engines, tokens, sizes, adapter=None):
@@ -61,22 +61,22 @@ async def in_a_crowd(engines, work, adapters):
 @pytest.mark.parametrize("case", CASES)
 async def test_logits_do_not_depend_on_steps_neighbours_adapters_or_the_route(tmp_path, case):
     family, config, dtype, quantization = CASES[case]
-    folder = tiny_checkpoint(tmp_path / "model", family, num_hidden_layers=2, **config)
+    folder, end = tiny_checkpoint(tmp_path / "model", family, **config), config.get("num_hidden_layers", BLOCKS)
     widest_adapter(folder, tmp_path / "own", family)
     peft_adapter(folder, tmp_path / "other", r=24, target_modules=["query_key_value", "q_proj", "qkv_proj", "c_attn"])
     adapters = {name: str(tmp_path / name) for name in ("own", "other")}
     tokens, uneven = random_tokens(LENGTH), [1, 1, 2, 1, 3, 5, 16, 1, 1, 97]
     settings = {"tuned": True, "dtype": dtype, "quantization": quantization}
-    with Engines(folder, [(0, 2), (1, 2)], {"own": adapters["own"]}, **settings) as engines:
+    with Engines(folder, [(0, end), (1, end)], {"own": adapters["own"]}, **settings) as engines:
         assert (engines.report().problem, engines.report().plain_reason) == (None, None)
-        engines.cuts = [Span(0, 2)]
+        engines.cuts = [Span(0, end)]
         expected = {adapter: await logits(engines, tokens, [256], adapter) for adapter in (None, "own")}
         assert not torch.equal(*expected.values())
         assert_same_bits(await logits(engines, tokens, uneven), expected[None])
 
-        engines.assign(0, (0, 2), adapters)  # which pads the bank to a higher rank
-        engines.assign(1, (1, 2), adapters)
-        engines.cuts = [Span(0, 1), Span(1, 2)]
+        engines.assign(0, (0, end), adapters)  # which pads the bank to a higher rank
+        engines.assign(1, (1, end), adapters)
+        engines.cuts = [Span(0, 1), Span(1, end)]
         for adapter, alone in expected.items():
             found = await in_a_crowd(engines, logits(engines, tokens, uneven, adapter), [None, "other"])
             assert_same_bits(found, alone)

@@ -12,7 +12,7 @@ from blockswarm.protocol import Backward, Forward, Logits, RouteRequest, Row, St
 from blockswarm_server.engine import rows as rows_module
 from blockswarm_server.engine import training
 from tests.engine.oracle import THIRDS
-from tests.support.models import reference_model, tiny_checkpoint
+from tests.support.models import DEVICE, reference_model, tiny_checkpoint
 from tests.support.route import Engines
 
 ROWS = [
@@ -35,11 +35,13 @@ ROWS = [
 
 
 @pytest.mark.parametrize("scarce", [False, True], ids=["graphs kept", "graphs computed again, fused attention"])
+@pytest.mark.parametrize("chunk_tokens", [1024, 100], ids=["one chunk", "many"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
-async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypatch, family, scarce):
+async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypatch, family, chunk_tokens, scarce):
+    monkeypatch.setitem(rows_module.LIMITS, DEVICE, rows_module.Limits(chunk_tokens // 4, chunk_tokens, 1 << 21))
     if scarce:
         monkeypatch.setattr(training.Trainer, "_has_room_for", lambda _, size: not size)
-        monkeypatch.setattr(training, "Rows", lambda *arguments: rows_module.Rows(*arguments[:-1], explicit=False))
+        monkeypatch.setattr(training.Trainer, "_is_explicit", lambda *_: False)
     folder = tiny_checkpoint(tmp_path, family)
     model, inputs = reference_model(folder).base_model, torch.randn(sum(row.length for row in ROWS), 64)
     pieces, outputs = inputs.requires_grad_().split([row.length for row in ROWS]), []
@@ -56,6 +58,20 @@ async def test_hidden_states_and_gradients_equal_transformers(tmp_path, monkeypa
         [backward] = await route.run([Backward(0, Array.of(gradient))])
     torch.testing.assert_close(forward.hidden.tensor(), expected.detach(), atol=1e-4, rtol=0)
     assert (backward.hidden.tensor() - inputs.grad).norm() < 1e-4 * inputs.grad.norm()
+
+
+async def test_chunks_change_neither_the_scores_nor_the_gradients_of_deep_prompts(tiny_llama, monkeypatch):
+    rows, tokens = [Row(70), Row(5, 0), Row(50), Row(60, 2)], Array.of_tokens(torch.randint(272, (185,)).tolist())
+    work, runs = Forward(0, tokens, rows, hidden=None, targets=tokens, prompts=Array.of(torch.randn(6, 40, 64))), []
+    with Engines(tiny_llama, THIRDS) as engines:
+        for limits in rows_module.Limits(256, 1024, 1 << 21), rows_module.Limits(16, 48, 2000):
+            monkeypatch.setitem(rows_module.LIMITS, DEVICE, limits)
+            route = await engines.open(RouteRequest(), 60)
+            [forward] = await route.run([work])
+            [backward] = await route.run([Backward(0, logprobs=Array.of(torch.ones(185)))])
+            runs.append((forward.logprobs, {name: array.tensor() for name, array in backward.gradients.items()}))
+    assert len(runs[0][1]) == 6
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("budget", [3_450_000, 1 << 30], ids=["few graphs and no logits kept", "all kept"])

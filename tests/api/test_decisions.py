@@ -30,6 +30,11 @@ def test_few_contexts_are_divided_by_candidates_unless_the_context_is_the_work()
     assert [len(share) for share in divide([256] * 8, [[4] * 32] * 8, 2, 65536).shares] == [2] * 4
 
 
+def test_a_long_context_is_not_forked_for_all_of_its_candidates_at_once():
+    shares = divide([100_000], [[1] * 65536], 1, 1 << 22).shares
+    assert [part.stop - part.start for share in shares for part in share] == [1024] * 64
+
+
 def play(prompt, text, extra_seconds):
     """The time that `text` takes, if a step takes 1 and each drafted token `extra_seconds` more."""
     drafter, made, total = Drafter(prompt), 0, 0.0

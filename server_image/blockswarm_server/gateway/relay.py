@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 
 from aiohttp import web
 
 from blockswarm import wire
+from blockswarm.arrays import ITEM_BYTES
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import Backward, Failure, Forward, Result, Step, Work
+from blockswarm.protocol import Backward, Failure, Forward, Hidden, Logits, ModelInfo, Result, Step, Work
 from blockswarm.relayed import Answer, Free, Leaving, Open, Opened, Ran, Run
 from blockswarm_server.gateway.fleet import MAX_ROUTES, Fleet
 from blockswarm_server.gateway.lead import promised
@@ -100,10 +102,13 @@ class _Client:
     def _run(self, message: Run) -> None:
         if not _is_allowed(message.works):
             self.answer(message.id, Failure("only a gateway may send Reuse, Install, page_keys or ahead", "invalid"))
-        elif route := self._routes.get(message.route):
-            route.submit(message.works, _bounded(message.timeout), partial(self.answer, message.id))
-        else:
+        elif not (route := self._routes.get(message.route)):
             self.answer(message.id, Failure("the route is closed", "lost"))
+        elif (size := _answer_bytes(message.works, route.pin.model)) > wire.FRAME_BYTES:
+            refusal = f"an answer of {size:,} bytes is past the limit of {wire.FRAME_BYTES:,}; ask for fewer positions"
+            self.answer(message.id, Failure(refusal, "too_large"))
+        else:
+            route.submit(message.works, _bounded(message.timeout), partial(self.answer, message.id))
 
     def _free(self, message: Free) -> None:
         if message.sequences is not None:
@@ -120,6 +125,18 @@ def _is_allowed(works: Sequence[Work]) -> bool:
         work.page_keys is None and not promised(work) if type(work) is Step else type(work) in (Forward, Backward)
         for work in works
     )
+
+
+def _answer_bytes(works: Sequence[Work], model: ModelInfo) -> int:
+    """Of the tensors that steps ask for. The gateway holds them all until the last has come."""
+    numbers = 0
+    for step in works:
+        if type(step) is Step:
+            if isinstance(step.output, Logits | Hidden):
+                numbers += step.output.last * (model.vocab_size if type(step.output) is Logits else model.hidden_size)
+            if step.trace is not None:
+                numbers += prod(step.inputs.shape[:1]) * model.blocks * model.hidden_size
+    return numbers * ITEM_BYTES[model.dtype]
 
 
 def _bounded(timeout: float) -> float:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from blockswarm.protocol import PAGE_TOKENS, pages_for
 
 SHARE_TOKENS = 1024  # fills a batch, yet lets progress show and quicker routes take more shares
+PART_CANDIDATES = 1024  # each is a fork, which costs the gateway and the servers a list as long as its context
 DEPTH = 2  # shares on their way through a replica, so that its servers work at the same time
 
 
@@ -49,7 +50,8 @@ def _parts(index: int, length: int, candidates: Sequence[int], work: int, room: 
     """Each route that takes a part computes the context, so work alone never cuts a part smaller than that."""
     start, tokens, used = 0, 0, _whole_pages(length)
     for at, size in enumerate(candidates):
-        if at > start and (tokens + size > max(work, length) or used + _fork_room(length, size) > room):
+        is_full = tokens + size > max(work, length) or used + _fork_room(length, size) > room
+        if at > start and (is_full or at - start == PART_CANDIDATES):
             yield Part(index, start, at, length + tokens, used)
             start, tokens, used = at, 0, _whole_pages(length)
         tokens, used = tokens + size, used + _fork_room(length, size)

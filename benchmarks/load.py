@@ -11,6 +11,8 @@ from itertools import count, pairwise
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from prometheus_client.parser import text_string_to_metric_families
+
 TIMEOUT = 600
 
 Prompt = Sequence[int]
@@ -50,6 +52,11 @@ class Endpoint:
         except (OSError, HTTPException):
             return None
 
+    def metrics(self) -> dict[str, float]:
+        with closing(self._connect()) as connection:
+            families = text_string_to_metric_families(self._answer(connection, "GET", "/metrics", None).read().decode())
+        return {sample.name: sample.value for family in families for sample in family.samples}
+
     def send(self, method: str, path: str, body: bytes | None = None) -> None:
         """Reads the answer to its end, and keeps none of it. An error, or an event that holds one, is raised."""
         with closing(self._connect()) as connection:
@@ -69,11 +76,12 @@ class Endpoint:
                         raise RequestFailed(str(event["error"]))
                     yield event
 
-    def stream(self, prompt: Prompt, tokens: int) -> Iterator[str]:
+    def stream(self, prompt: Prompt, tokens: int, **fields: object) -> Iterator[str]:
         """Yields the text as it comes, and fails unless exactly `tokens` were made."""
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}, **fields}
         made = 0
-        for event in self.events("/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}):
+        for event in self.events("/v1/completions", body):
             if event["choices"]:
                 yield event["choices"][0]["text"]
             if event.get("usage"):
@@ -81,9 +89,9 @@ class Endpoint:
         if made != tokens:
             raise RequestFailed(f"the stream ended after {made} of {tokens} tokens")
 
-    def complete(self, prompt: Prompt, tokens: int) -> Completion:
+    def complete(self, prompt: Prompt, tokens: int, **fields: object) -> Completion:
         completion = Completion(prompt)
-        for piece in self.stream(prompt, tokens):
+        for piece in self.stream(prompt, tokens, **fields):
             completion.times.append(time.monotonic())
             completion.pieces.append(piece)
         return completion

@@ -1,4 +1,4 @@
-"""How long a request may take, repairs included. Nothing retries past it."""
+"""How long a request may spend without a working route. Nothing retries past it."""
 
 import asyncio
 from time import monotonic
@@ -11,16 +11,19 @@ LONGEST_PAUSE = 1.0
 
 
 class Deadline:
-    __slots__ = ("_end", "_pause", "_timeout")
+    __slots__ = ("_end", "_pause", "timeout")
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._end = monotonic() + timeout
         self._pause = 0.0
 
     @property
     def left(self) -> float:
         return max(0.0, self._end - monotonic())
+
+    def extend(self, seconds: float) -> None:
+        self._end += seconds
 
     async def back_off(self, error: SwarmError) -> None:
         """Returns when another attempt is due: at once after the first loss, then ever later.
@@ -30,6 +33,6 @@ class Deadline:
         if error.code != "lost":
             raise error
         if self._pause >= self.left:
-            raise SwarmError(f"gave up after {self._timeout:g} s: {error}", "timeout") from error
+            raise SwarmError(f"gave up after {self.timeout:g} s: {error}", "timeout") from error
         await asyncio.sleep(self._pause)
         self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)

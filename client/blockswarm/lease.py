@@ -21,14 +21,20 @@ class Lease:
         self._opening = asyncio.Lock()
         self._closed = False
         self._since = monotonic()
+        self._first_length = 0  # the sequence's, when its first route was opened
 
     async def open(self, deadline: Deadline, prefix: list[int] | None = None, length: int = 0) -> Route:
         """The present route, or a new one. `prefix` and `length` are as in `RouteRequest`."""
         async with self._opening:
             if not self.route and not self._closed:
-                length = max(length, self._request.length)
-                age = monotonic() - self._since
-                request = replace(self._request, pin=self.pin, prefix=prefix, length=length, age=age)
+                request = replace(
+                    self._request,
+                    pin=self.pin,
+                    prefix=prefix,
+                    length=max(length, self._request.length),
+                    age=monotonic() - self._since,
+                    expected=self._expected(length),
+                )
                 self.route = await self._transport.open(request, deadline.left)
                 self.pin = self.route.pin
             if self.route and not self._closed:
@@ -37,8 +43,10 @@ class Lease:
             raise SwarmError("the session is closed")
 
     async def run(self, route: Route, works: Sequence[Work], deadline: Deadline) -> list[Result]:
+        """The route times its own wait, which is as long as the queue before it, so the deadline stands still."""
+        began = monotonic()
         try:
-            return await route.run(works, deadline.left)
+            return await route.run(works, deadline.timeout)
         except BaseException as error:  # a cancellation too: nobody knows which work ran
             if route is self.route:
                 self.failovers += isinstance(error, SwarmError) and error.code == "lost"
@@ -46,6 +54,8 @@ class Lease:
             elif isinstance(error, SwarmError):
                 raise SwarmError(str(error), "lost") from error  # another call's failure ended the route
             raise
+        finally:
+            deadline.extend(monotonic() - began)
 
     def give_up(self) -> None:
         route, self.route = self.route, None
@@ -55,3 +65,9 @@ class Lease:
     def close(self) -> None:
         self._closed = True
         self.give_up()
+
+    def _expected(self, length: int) -> int:
+        """A sequence that is replayed will probably grow by as much again, up to the length that it may reach."""
+        self._first_length = self._first_length or length
+        grown, limit = 2 * length - self._first_length, self._request.length
+        return max(length, self._request.expected, min(grown, limit) if length <= limit else grown)

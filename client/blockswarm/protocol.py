@@ -4,7 +4,8 @@ The same values travel from a client to a gateway and from server to server. Eac
 into the work for the next one, and the last turns it into a `Result`.
 """
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal, NamedTuple, Protocol
 
 from msgspec import Meta, Struct
@@ -92,6 +93,18 @@ class Score(Message, frozen=True):
         return len(self.targets)
 
 
+class LogitBias(Struct, frozen=True, array_like=True):
+    """What is added to some tokens' logits. It may name the whole vocabulary, so it travels as arrays, and once."""
+
+    tokens: Array  # int32 [n]
+    values: Array  # float32 [n]
+
+    @classmethod
+    def of(cls, biases: Mapping[int, float]) -> "LogitBias":
+        values = Array("float32", (len(biases),), array("f", biases.values()).tobytes())
+        return cls(Array.of_tokens(list(biases)), values)
+
+
 class Sampling(Struct, frozen=True, array_like=True):
     """How to pick a token. The draw depends on (`seed`, position) alone, so a replay or a draft cannot change it."""
 
@@ -103,7 +116,7 @@ class Sampling(Struct, frozen=True, array_like=True):
     repetition_penalty: float = 1.0  # sees the prompt and the output
     presence_penalty: float = 0.0  # these two see the output alone
     frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] | None = None
+    logit_bias: LogitBias | None = None  # None keeps the one that the route was last sent, if any
 
     @property
     def penalizes(self) -> bool:
@@ -228,6 +241,9 @@ class RouteRequest(Struct, frozen=True):
     length: Count = 0  # the length that is known to be needed, so that too much is refused at once
     bulk: bool = False  # for scoring and training: routes that are open together divide over the replicas by speed
     age: Annotated[float, Meta(ge=0, le=1e9)] = 0.0  # seconds since the session began, so that a replay keeps its turn
+    expected: Count = (
+        0  # the length that will probably be reached; servers admit the session when they have room for it
+    )
 
 
 class Route(Protocol):
@@ -238,6 +254,9 @@ class Route(Protocol):
 
     async def run(self, works: Sequence[Work], timeout: float) -> list[Result]:
         """Sends all the work at once and returns the results in order. Calls may overlap.
+
+        It waits for as long as the route's servers make progress, on this work or any other, and fails once they have
+        made none for `timeout` seconds.
 
         After a `SwarmError` the route's state is unknown: close it. If the code is "lost", replay on a new one.
         """

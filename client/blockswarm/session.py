@@ -101,7 +101,7 @@ class Sequence:
 
 
 class Session:
-    """`length` is how long a sequence is known to get. `timeout` bounds each append, with its waits and replays."""
+    """`length` and `expected` are as in `RouteRequest`. `timeout` bounds an append's wait without progress."""
 
     def __init__(
         self,
@@ -111,9 +111,10 @@ class Session:
         adapter: str | Lora | None = None,
         pin: Pin | None = None,
         length: int = 0,
+        expected: int = 0,
         timeout: float = TIMEOUT,
     ) -> None:
-        self._lease = Lease(transport, RouteRequest(blocks, adapter, pin, length=length))
+        self._lease = Lease(transport, RouteRequest(blocks, adapter, pin, length=length, expected=expected))
         self._timeout = timeout
         self._sequences: dict[Sequence, None] = {}
         self._ids = count()

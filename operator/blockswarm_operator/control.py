@@ -110,6 +110,7 @@ class Load(Struct, frozen=True, kw_only=True):
     cache_tokens: int = 0
     free_tokens: int = 0  # pages that only the prefix cache holds count as free
     tokens_per_second: float = 0.0  # tokens that left the model's last block here, over the last seconds
+    advances: int = 0  # rises whenever some request's work has moved forward
 
 
 class Download(Struct, frozen=True):

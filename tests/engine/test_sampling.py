@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from blockswarm.arrays import Array
-from blockswarm.protocol import Failure, Sample, Sampling, Score
+from blockswarm.protocol import Failure, LogitBias, Sample, Sampling, Score
 from blockswarm_server.engine.sampling import RUN, answer
 
 HISTORY = [3, 7, 7, 1, 7, 2]
@@ -72,7 +72,7 @@ def test_presence_and_frequency_penalties_count_the_output_alone():
     assert draws(scores, 1, frequency_penalty=0.6) == 1
     assert draws(scores, 1, presence_penalty=1.7) == 7
     assert draws(scores, 1, presence_penalty=1.9) == 3
-    assert draws(scores, 1, logit_bias={5: 4.0}) == 5
+    assert draws(scores, 1, logit_bias=LogitBias.of({5: 4.0})) == 5
 
 
 def test_a_draw_does_not_depend_on_its_batch_or_on_being_part_of_a_draft():
@@ -81,6 +81,14 @@ def test_a_draw_does_not_depend_on_its_batch_or_on_being_part_of_a_draft():
     together = answer(scores, [(Score([1]), 3), (Sample(sampling, last=7), 16)])[1].tokens
     assert together == alone
     assert len(set(alone)) > 1
+
+
+@pytest.mark.parametrize("vocabulary", [50257, 151936])
+def test_a_rows_token_and_logprobs_are_the_same_bits_in_any_batch(vocabulary):
+    scores = (2 * torch.randn(60, vocabulary, generator=torch.Generator().manual_seed(2))).bfloat16()
+    kinds = [{}, {"temperature": 0.8}, {"temperature": 1, "top_p": 0.9}, {"temperature": 1, "top_k": 40, "top_p": 0.5}]
+    wishes = [(Sample(Sampling(row, **kinds[row % 4]), top=row % 7, logprobs=row % 3 > 0), 9) for row in range(60)]
+    assert answer(scores, wishes) == [answer(scores[row, None], [wishes[row]])[0] for row in range(60)]
 
 
 def test_logits_that_overflowed_fail_their_own_request_alone():

@@ -1,16 +1,20 @@
 """The scheduler's policy, and a property test that plays it against a model of the cache's contents."""
 
 import random
+from collections import Counter
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, Failure, Reuse, Span, Step
+from blockswarm.protocol import PAGE_TOKENS, Failure, LogitBias, Reuse, Sample, Sampling, Span, Step
 from blockswarm_server.calls import Call, Hop
+from blockswarm_server.engine.cache_manager import IDLE_SECONDS
 from blockswarm_server.engine.pages import Pages
-from blockswarm_server.engine.scheduler import DECODING_SECONDS, IDLE_SECONDS, Scheduler
+from blockswarm_server.engine.quota import PERIOD_SECONDS
+from blockswarm_server.engine.scheduler import DECODING_SECONDS, LIGHT_TOKENS, Scheduler
 
 CLOSED = Failure("closed", "lost")
 
@@ -19,9 +23,14 @@ def scheduler(tokens):
     return Scheduler(Pages(tokens // PAGE_TOKENS), max_rows=512, chunk_rows=256, rope_offset=lambda length: 0)
 
 
-def call(session, work, timeout=60.0, span=(0, 4), hops=1):
-    """A session with a lower number is older."""
-    return Call(0, "gateway", session, float(session), timeout, None, (Hop("", Span(*span)),) * hops, work)
+def call(session, work, span=(0, 4), hops=1, request=None, expected=0):
+    """A session with a lower number is older. Each is a request of its own, unless it names one."""
+    route = (Hop("", Span(*span)),) * hops
+    return Call(0, "gateway", session, float(session), request or session, None, route, work, expected=expected)
+
+
+def chunks(session, tokens, **fields):
+    return [call(session, step(first, 256, extent=tokens), **fields) for first in range(0, tokens, 256)]
 
 
 def step(position, rows, sequence=0, **fields):
@@ -32,7 +41,7 @@ def run(queue, *calls, now=0.0):
     """The sessions of the steps in the next batch."""
     for one in calls:
         queue.submit(one, now)
-    batch = queue.next_batch(now)
+    batch = queue.next_batch(now, now)
     queue.publish(batch)
     return [placed.call.session for placed in batch.steps]
 
@@ -47,13 +56,35 @@ def test_more_than_the_whole_cache_is_refused_at_once_and_the_next_request_is_se
     assert failures(queue) == [(1, "too_large")]
 
 
-def test_requests_that_wait_for_a_full_cache_all_fail_at_their_deadline():
+def test_only_a_step_that_lengthens_a_sequence_counts_as_progress():
+    queue, counts = scheduler(64), []
+    for position in 0, 8, 8:
+        run(queue, call(1, step(position, 8)))
+        counts.append(queue.advances)
+    assert counts == [1, 2, 2]
+
+
+def test_a_session_that_waits_at_another_server_is_not_idle():
     queue = scheduler(64)
     run(queue, call(1, step(0, 64)))
-    assert run(queue, *(call(session, step(0, 8), timeout=1.0) for session in range(2, 7))) == []
-    assert run(queue, now=0.99) == failures(queue) == []
-    run(queue, now=1.01)
-    assert failures(queue) == [(session, "timeout") for session in range(2, 7)]
+    queue.keep_alive(1, IDLE_SECONDS)
+    assert run(queue, call(2, step(0, 20)), now=IDLE_SECONDS + 1) == failures(queue) == []
+
+
+def test_a_stream_waits_before_its_first_token_until_there_is_room_for_its_answer():
+    queue = scheduler(2048)
+    assert run(queue, call(1, step(0, 100), expected=1900), call(2, Reuse(0, []), expected=1900)) == [1]
+    assert run(queue, call(3, step(0, 8))) == queue.outcomes == []  # there is room for it, but it is not its turn
+    queue.end(1, CLOSED)
+    assert run(queue) == [3]
+    assert [call.session for call, _ in queue.outcomes] == [2]
+
+
+def test_a_shared_prefix_counts_once_towards_admission():
+    queue, keys = scheduler(160), [bytes([page]) for page in range(6)]
+    run(queue, call(1, step(0, 96, page_keys=keys), expected=112))
+    run(queue, *(call(session, Reuse(0, keys), expected=112) for session in range(2, 7)))
+    assert [(call.session, outcome.reused) for call, outcome in queue.outcomes] == [(2, 96), (3, 96), (4, 96)]
 
 
 def test_an_idle_sessions_pages_go_to_a_newcomer():
@@ -75,13 +106,75 @@ def test_when_growing_sessions_fill_the_cache_the_older_goes_on():
 def test_a_long_prompt_delays_a_decoding_session_by_one_chunk():
     queue = scheduler(8192)
     run(queue, call(1, step(0, 8)))
-    chunks = [call(2, step(256 * index, 256, extent=2048)) for index in range(8)]
-    assert run(queue, *chunks, call(1, step(8, 1))) == [1, 2]
+    assert run(queue, *chunks(2, 2048), call(1, step(8, 1))) == [1, 2]
     assert run(queue) == [2]  # one chunk, though there is room for two: the next token is on its way
     assert run(queue, call(1, step(9, 1))) == [1]
     assert run(queue, call(1, step(10, 1)), call(3, step(0, 100))) == [1, 2]
     assert run(queue, call(1, step(11, 1))) == [1, 3]
     assert run(queue, now=DECODING_SECONDS) == [2, 2]
+
+
+def test_long_prompts_finish_oldest_first_and_a_later_short_one_does_not_wait_for_them():
+    queue = scheduler(65536)
+    order = run(queue, *(chunk for session in (3, 1, 4, 2) for chunk in chunks(session, 4096)))
+    soon = run(queue, call(5, step(0, 200))) + run(queue)
+    assert 5 in soon
+    order += soon
+    while queue.queued:
+        order += run(queue)
+    assert [session for session in order if session != 5] == [session for session in (1, 2, 3, 4) for _ in range(16)]
+
+
+def test_short_prompts_without_end_do_not_starve_a_long_one():
+    queue = scheduler(65536)
+    order = run(queue, *chunks(1, 4096))
+    for session in range(2, 34, 2):
+        order += run(queue, call(session, step(0, 256)), call(session + 1, step(0, 256)))
+    assert order.count(1) == 16
+
+
+def play(work, row_seconds, bystander=True):
+    """The rows that each request gets, where a batch takes 5 ms and `row_seconds` for each row."""
+    queue, now, rows = scheduler(1 << 20), 0.0, Counter()
+    for one in [call(1, step(0, 1))] * bystander + work:
+        queue.submit(one, now)
+    while now < 20 * PERIOD_SECONDS:
+        batch = queue.next_batch(now, now)
+        now += (took := 0.005 + row_seconds * batch.rows)
+        queue.charge(batch, took)
+        for one, done, _, _ in batch.steps:
+            rows[one.request] += done.inputs.rows
+            if done.inputs.rows == 1:
+                queue.submit(replace(one, work=step(done.position + 1, 1, done.sequence)), now)
+    return rows
+
+
+HEAVY = {
+    "many choices": [call(session, step(0, 1), request=2) for session in range(2, 130)],
+    "twelve requests of many choices": [call(at, step(0, 1), request=2 + at % 12) for at in range(2, 400)],
+    "many candidates": [call(2, step(0, 3, sequence)) for sequence in range(8192)],
+    "a long prompt": chunks(2, 16 * LIGHT_TOKENS),
+}
+
+
+@pytest.mark.parametrize("name", HEAVY)
+def test_heavy_work_and_a_stream_get_about_half_of_the_time_each(name):
+    shared = play(HEAVY[name], 4e-4)
+    assert shared.pop(1) > 0.4 * play([], 4e-4)[1]
+    assert shared.total() > 0.4 * play(HEAVY[name], 4e-4, bystander=False).total()
+
+
+def test_heavy_work_that_hardly_slows_a_stream_is_not_held_back():
+    work = HEAVY["many choices"]  # it pauses in the first period, before a light batch has been timed
+    assert play(work, 2e-5)[2] > 0.95 * play(work, 2e-5, bystander=False)[2]
+
+
+def test_a_logit_bias_holds_for_the_sessions_later_samples_alone():
+    queue, bias = scheduler(256), LogitBias.of({3: 1.0})
+    run(queue, call(1, step(0, 1, output=Sample(Sampling(logit_bias=bias)))))
+    for session, position in (1, 1), (2, 0):
+        queue.submit(call(session, step(position, 1, output=Sample(Sampling()))), 0.0)
+    assert [placed.step.output.sampling.logit_bias for placed in queue.next_batch(0.0, 0.0).steps] == [bias, None]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +244,7 @@ def test_every_step_reads_its_own_history_and_no_page_leaks(seed):
             else:
                 send(session, sequence, more(history[:cut]), cut)
 
-        batch = queue.next_batch(now / 10)
+        batch = queue.next_batch(now / 10, now / 10)
         offsets = range(PAGE_TOKENS)
         cells |= {(to, offset): cells.get((source, offset)) for source, to in batch.copies for offset in offsets}
         reads = []

@@ -10,7 +10,7 @@ from transformers import LlamaConfig
 from blockswarm.arrays import Array
 from blockswarm.checkpoint import Checkpoint
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import Logits, RouteRequest, Sample, Sampling, Span, Step
+from blockswarm.protocol import LogitBias, Logits, RouteRequest, Sample, Sampling, Span, Step
 from blockswarm_operator.control import Assignment
 from blockswarm_server.engine import builder, worker
 from blockswarm_server.engine.architecture import Architecture
@@ -64,7 +64,7 @@ async def test_routes_cut_in_different_places_share_a_server(tiny_llama):
         (Step(0, 0, Array.of_tokens([5]), Logits(2)), "no outputs for 2"),
         (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(temperature=-1))), "temperature"),
         (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(frequency_penalty=1e300))), "frequency_penalty"),
-        (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(logit_bias={999: 1}))), "token id 999"),
+        (Step(0, 0, Array.of_tokens([5]), Sample(Sampling(logit_bias=LogitBias.of({999: 1})))), "token id 999"),
     ],
 )
 async def test_a_bad_step_is_refused_and_harms_no_other(shared, tiny_llama, step, named):

@@ -28,7 +28,13 @@ VALUES = [None, True, 0, -1, 2**31, 2**63 - 1, -(2**63), 2**64 - 1, 0.5, float("
 def valid_frames():
     tokens, hidden = Array.of_tokens([1, 2]), Array("bfloat16", (1, 2), bytes(4))
     lora = p.Lora("{}", {"a": hidden, "b": Array("float32", (0, 3), b"")})
-    outputs = [None, p.Hidden(), p.Logits(), p.Score([1], 2), p.Sample(p.Sampling(logit_bias={1: 1.0}), history=tokens)]
+    outputs = [
+        None,
+        p.Hidden(),
+        p.Logits(),
+        p.Score([1], 2),
+        p.Sample(p.Sampling(logit_bias=p.LogitBias.of({1: 1.0})), history=tokens),
+    ]
     works = [
         *(p.Step(0, 0, tokens, output, 1, 2, hidden, [hidden], [b"key"]) for output in outputs),
         p.Reuse(0, [b"key"]),
@@ -39,7 +45,7 @@ def valid_frames():
     pin = p.Pin(p.ModelInfo("model", "commit", "float32", "none", 6, 2, 9, 99), "digest")
     messages = [
         *(relayed.Run(1, 1, [work], 1.0) for work in works),
-        *(Call(1, "origin", 1, 1.0, 1.0, None, (Hop("host:1", p.Span(0, 6)),), work) for work in works),
+        *(Call(1, "origin", 1, 1.0, 1, None, (Hop("host:1", p.Span(0, 6)),), work) for work in works),
         relayed.Open(1, p.RouteRequest(p.Span(0, 6), lora, pin, [1], 2), 1.0),
         relayed.Free(1, [0]),
         Release(1, [0]),

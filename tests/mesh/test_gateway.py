@@ -193,6 +193,13 @@ async def test_a_client_cannot_speak_for_the_gateway(connection, work):
     )
 
 
+async def test_an_answer_too_large_to_send_is_refused_before_it_is_computed(swarm, connection):
+    route, advances = await connection.open(RouteRequest(), PATIENCE), swarm.servers[0].report().load.advances
+    code, message = await refusal(route.run([ids([1] * 100, output=Logits(100))] * 10_000, PATIENCE))
+    assert code == "too_large" and "ask for fewer positions" in message
+    assert swarm.servers[0].report().load.advances == advances
+
+
 async def test_a_refused_step_cannot_poison_anothers_prefix(connection):
     victim, other = list(range(100, 140)), list(range(150, 166))
     route = await connection.open(RouteRequest(), PATIENCE)
@@ -236,6 +243,20 @@ async def test_requests_that_wait_for_a_full_cache_fail_at_their_deadline(swarm,
     codes = await asyncio.gather(*(wait() for _ in range(5)))
     busy.cancel()
     assert codes == ["timeout"] * 5
+
+
+async def test_a_request_outwaits_its_timeout_behind_one_that_makes_progress(swarm, connection, expected):
+    await until(swarm, cache_is_free)
+    with Writer(connection, [9], expected=CACHE_TOKENS) as holder:
+        await holder.write(1)
+        with Writer(connection, timeout=1) as patient:
+            waiting = asyncio.create_task(patient.write(12))
+            for _ in range(12):
+                await asyncio.sleep(0.25)
+                await holder.write(1)
+            assert not waiting.done()
+            holder.close()
+            assert (await waiting, patient.failovers, holder.failovers) == (expected, 0, 0)
 
 
 async def test_past_the_limit_of_open_routes_comes_a_refusal(swarm, connection, http):

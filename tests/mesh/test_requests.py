@@ -16,7 +16,7 @@ from tests.mesh.clients import until
 from tests.support.swarm import PATIENCE, LocalSwarm, fetch
 from tests.support.waiting import wait_until
 
-PROMPT_TOKENS, NEW_TOKENS = 14, 34  # so that streams outgrow their first pages, and some lose their cache
+PROMPT_TOKENS, NEW_TOKENS = 14, 34  # so that streams outgrow their first pages
 SECRET = "my-private-words"
 
 
@@ -70,6 +70,16 @@ async def test_of_500_streams_each_completes_in_its_turn_or_is_refused_at_once(s
     assert sorted(admitted) == sorted(finished)  # so no refused request ever waited on a route
     overtaken = max(place - admitted.index(number) for place, number in enumerate(finished))
     assert overtaken <= 32  # by no more than run beside it
+
+
+async def test_streams_that_overfill_the_cache_wait_for_their_start_and_none_is_evicted(swarm, http):
+    async def complete(number):
+        body = completion(prompt=[3 + number] * 20, max_tokens=200, timeout=2)
+        async with http.post("/v1/completions", json=body, headers={"X-Request-Id": "crowd"}) as response:
+            return (await response.json())["usage"]["completion_tokens"]
+
+    assert await asyncio.gather(*map(complete, range(9))) == [200] * 9
+    assert len([line for line in lines(swarm.gateways[0], "crowd") if " is server-" in line]) == 9
 
 
 async def test_a_reader_that_has_stopped_holds_up_nobody(swarm, http):

@@ -158,6 +158,17 @@ async def test_a_route_that_is_always_lost_is_given_up_at_the_deadline():
     assert len(swarm.routes) < 10
 
 
+async def test_a_route_that_is_lost_after_a_long_wait_is_replayed_with_room_to_grow():
+    swarm = ListSwarm()
+    sequence = Session(swarm, length=100, expected=15, timeout=0.05).sequence()
+    await sequence.append(ids([1] * 10))
+    swarm.delay = 0.1
+    for more in 20, 40:
+        swarm.lose_once()
+        await sequence.append(ids([2] * more))
+    assert [request.expected for request in swarm.requests] == [15, 50, 100]
+
+
 async def test_a_refusal_is_not_retried():
     swarm = ListSwarm(lambda: SwarmError("no such token"))
     with pytest.raises(SwarmError, match="no such token"):

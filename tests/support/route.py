@@ -99,7 +99,7 @@ class _Route:
         for work in works:
             hops = self._hops[::-1] if isinstance(work, Backward) else self._hops
             id, future = self._engines.expect_reply()
-            calls.append(Call(id, "test", self._session, self._since, timeout, self.pin.adapter, hops, work))
+            calls.append(Call(id, "test", self._session, self._since, self._session, self.pin.adapter, hops, work))
             futures.append(future)
         self._engines.send(calls)
         outcomes = await asyncio.gather(*futures)

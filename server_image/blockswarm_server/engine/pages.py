@@ -4,7 +4,7 @@ Pages are shared by counting holders. A full page may also be published under a 
 until the space is needed, least recently used first. This is the prefix cache.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
 from blockswarm.protocol import Span
@@ -48,6 +48,13 @@ class Pages:
                     self._unheld[page] = None
                 else:
                     self._blank.append(page)
+
+    def is_held(self, page: int) -> bool:
+        return self._holders[page] > 0
+
+    def freed_by(self, released: Iterable[int]) -> int:
+        """How many pages would become free if each of these were released."""
+        return sum(count == self._holders[page] for page, count in Counter(released).items())
 
     def is_writable(self, page: int) -> bool:
         return self._holders[page] == 1 and page not in self._keys

@@ -1,7 +1,12 @@
-"""From logits to what a step asked for: the logits, scores of given tokens, or sampled tokens."""
+"""From logits to what a step asked for: the logits, scores of given tokens, or sampled tokens.
+
+A row's result does not depend on the other rows. So no choice that is made for the whole batch changes a rounding, and
+no sum runs over a whole row in float32, since torch would share one row's sum among its threads.
+"""
 
 import math
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,43 +16,79 @@ from torch.nn import functional as F
 from blockswarm.arrays import Array
 from blockswarm.protocol import Failure, Logits, Result, Sample, Sampling, Score
 
+CPU_ELEMENTS = 1 << 21  # logits in float32 at once; fresh memory for a whole batch's costs more than the arithmetic
 RUN = 128  # tokens whose weights are summed at once
 LIKELY = 512  # top-p looks among this many tokens first, since a whole vocabulary takes longer to rank
 
 
+class _Row(NamedTuple):
+    """What is asked of one row of logits."""
+
+    output: Logits | Score | Sample
+    position: int  # of the token that follows
+    target: int | None  # the token, if it is given
+
+
+class _Choice(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    is_finite: bool
+
+
 def answer(logits: Tensor, wishes: list[tuple[Logits | Score | Sample, int]]) -> list[Result | Failure]:
-    """`logits` has each wish's rows in turn. A wish comes with its sequence's length."""
+    """`logits` holds the rows of each wish, in the order of `wishes`. A wish comes with its sequence's length."""
     if all(isinstance(output, Logits) for output, _ in wishes):
         return [Result(logits=Array.of(rows)) for rows in logits.split([output.last for output, _ in wishes])]
-    scored = any(isinstance(output, Score) or (isinstance(output, Sample) and output.logprobs) for output, _ in wishes)
-    scores = logits.log_softmax(-1, dtype=torch.float32) if scored else logits.float()
-    (tokens, peaks), first = _largest(scores), 0
-    draws: dict[int, tuple[Sample, int]] = {}  # by row, with the position of the token to be drawn
-    for output, length in wishes:
-        if isinstance(output, Score):
-            tokens[first : first + output.last] = output.targets
-        elif isinstance(output, Sample) and not _is_plain_greedy(output.sampling):
-            draws |= {first + row: (output, length - output.last + row + 1) for row in range(output.last)}
-        first += output.last
-    if draws:
-        drawn = logits if len(draws) == len(logits) else logits[list(draws)]
-        for row, token in zip(draws, _draw(drawn.to(torch.float32, copy=True), list(draws.values())), strict=True):
-            tokens[row] = token
-    chosen = _at(scores, tokens) if scored else []
+    rows = [
+        _Row(output, length - output.last + at + 1, output.targets[at] if isinstance(output, Score) else None)
+        for output, length in wishes
+        for at in range(output.last)
+    ]
+    if logits.is_cpu and len(rows) > (size := max(1, CPU_ELEMENTS // logits.shape[1])):
+        blocks = [slice(first, first + size) for first in range(0, len(rows), size)]
+        choices = [choice for block in blocks for choice in _choose(logits[block], rows[block])]
+    else:
+        choices = _choose(logits, rows)
 
     results: list[Result | Failure] = []
     first = 0
     for output, _ in wishes:
-        rows = slice(first, first := first + output.last)
+        own = slice(first, first := first + output.last)
+        tokens, logprobs, top, are_finite = map(list, zip(*choices[own], strict=True))
         if isinstance(output, Logits):
-            results.append(Result(logits=Array.of(logits[rows])))
-        elif not all(map(math.isfinite, peaks[rows])):
+            results.append(Result(logits=Array.of(logits[own])))
+        elif not all(are_finite):
             results.append(Failure("the model's logits are not numbers; its dtype or adapter overflows", "internal"))
-        elif isinstance(output, Sample) and not output.logprobs:
-            results.append(Result(tokens=tokens[rows]))
+        elif not _is_scored(output):
+            results.append(Result(tokens=tokens))
         else:
-            results.append(Result(tokens=tokens[rows], logprobs=chosen[rows], top=_top(scores, rows, output.top)))
+            results.append(Result(tokens=tokens, logprobs=logprobs, top=top if output.top else None))
     return results
+
+
+def _choose(logits: Tensor, rows: list[_Row]) -> list[_Choice]:
+    scores = logits.float()
+    best, peaks = _largest(scores)
+    tokens = [token if row.target is None else row.target for token, row in zip(best, rows, strict=True)]
+    draws = {
+        at: (output, position)
+        for at, (output, position, _) in enumerate(rows)
+        if isinstance(output, Sample) and not _is_plain_greedy(output.sampling)
+    }
+    if draws:
+        drawn = scores.clone() if len(draws) == len(rows) else scores[list(draws)]
+        for at, token in zip(draws, _draw(drawn, list(draws.values())), strict=True):
+            tokens[at] = token
+    logprobs, counts = [math.nan] * len(rows), [getattr(row.output, "top", 0) for row in rows]
+    if any(_is_scored(row.output) for row in rows):
+        scores = scores.log_softmax(-1)
+        logprobs = _at(scores, tokens)
+    return list(map(_Choice, tokens, logprobs, _top(scores, counts), map(math.isfinite, peaks)))
+
+
+def _is_scored(output: Logits | Score | Sample) -> bool:
+    return isinstance(output, Score) or (isinstance(output, Sample) and output.logprobs)
 
 
 def _at(scores: Tensor, tokens: list[int]) -> list[float]:
@@ -63,11 +104,15 @@ def _largest(scores: Tensor) -> tuple[list[int], list[float]]:
     return best, _at(scores, best)
 
 
-def _top(logprobs: Tensor, rows: slice, count: int) -> list[list[tuple[int, float]]] | None:
-    if not count:
-        return None
-    values, tokens = logprobs[rows].topk(min(count, logprobs.shape[1]))
-    return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
+def _top(logprobs: Tensor, counts: list[int]) -> list[list[tuple[int, float]]]:
+    """Each row is ranked to its own count, since the order of equal values depends on that."""
+    top: list[list[tuple[int, float]]] = [[] for _ in counts]
+    for count in set(counts) - {0}:
+        rows = [at for at, own in enumerate(counts) if own == count]
+        values, tokens = (logprobs if len(rows) == len(counts) else logprobs[rows]).topk(min(count, logprobs.shape[1]))
+        for at, *ranked in zip(rows, tokens.tolist(), values.tolist(), strict=True):
+            top[at] = list(zip(*ranked, strict=True))
+    return top
 
 
 def _is_plain_greedy(sampling: Sampling) -> bool:
@@ -94,11 +139,20 @@ def _from(weights: Tensor, floor: Tensor) -> Tensor:
     return torch.ge(weights, floor, out=torch.empty_like(weights)).mul_(weights)
 
 
+def _runs(weights: Tensor) -> Tensor:
+    rows, vocabulary = weights.shape
+    return (F.pad(weights, (0, -vocabulary % RUN)) if vocabulary % RUN else weights).view(rows, -1, RUN)
+
+
+def _running_sums(runs: Tensor) -> Tensor:
+    """Up to the end of each run. A GPU orders even a run's sum by the batch's size, so there it is made in float64."""
+    return runs.sum(2, dtype=torch.float64 if runs.is_cuda else None).cumsum(1, dtype=torch.float64)
+
+
 def _pick(weights: Tensor, uniform: Tensor) -> Tensor:
     """Where each row's running sum passes `uniform` of its total. Running sums are slow, so first it finds the run."""
-    rows, vocabulary = weights.shape
-    runs = (F.pad(weights, (0, -vocabulary % RUN)) if vocabulary % RUN else weights).view(rows, -1, RUN)
-    ends = F.pad(runs.sum(2).cumsum(1, dtype=torch.float64), (1, 0))
+    runs, vocabulary = _runs(weights), weights.shape[1]
+    ends = F.pad(_running_sums(runs), (1, 0))
     target = ends[:, -1:] * uniform
     run = torch.searchsorted(ends, target, right=True).clamp(1, runs.shape[1]) - 1
     totals = runs.gather(1, run[..., None].expand(-1, 1, RUN))[:, 0].cumsum(1, dtype=torch.float64)
@@ -120,8 +174,8 @@ def _adjust(scores: Tensor, sample: Sample, position: int) -> None:
         scores[history] = torch.where(seen < 0, seen * sampling.repetition_penalty, seen / sampling.repetition_penalty)
         scores[written] -= sampling.presence_penalty
         scores.index_add_(0, written, scores.new_full(written.shape, -sampling.frequency_penalty))
-    if sampling.logit_bias:
-        scores[list(sampling.logit_bias)] += scores.new_tensor(list(sampling.logit_bias.values()))
+    if bias := sampling.logit_bias:
+        scores.index_add_(0, bias.tokens.tensor().to(scores.device), bias.values.tensor().to(scores.device))
     if not sampling.temperature:
         scores.masked_fill_(scores < scores.max(), -math.inf)
 
@@ -142,7 +196,7 @@ def _ranked_floor(weights: Tensor, samplings: list[Sampling], depth: int) -> Ten
     floor = ranked.gather(1, (top_k - 1).clamp(min=0)) * (top_k > 0)
     top_p = weights.new_tensor([[one.top_p] for one in samplings])
     kept = _from(weights, floor) if any(counts) else weights
-    last = torch.searchsorted(ranked.cumsum(1), top_p * kept.sum(1, keepdim=True))
+    last = torch.searchsorted(ranked.cumsum(1, dtype=torch.float64), top_p * _running_sums(_runs(kept))[:, -1:])
     if depth < vocabulary and ((last == ranked.shape[1]) & (top_p < 1)).any():
         return _ranked_floor(weights, samplings, vocabulary)
     return floor.maximum(ranked.gather(1, last.clamp(max=ranked.shape[1] - 1)) * (top_p < 1))

@@ -1,52 +1,41 @@
-"""Which steps run in the next batch, and on which pages. The whole policy is here, and it touches no tensor.
+"""Which steps run in the next batch. It touches no tensor, and leaves the pages to `CacheManager`.
 
-A session's calls run in order. Short steps go first; long ones share a budget and take turns, and no short step both
-waits for a prompt's chunk and rides with its next. So a long prompt delays others' tokens by one chunk. Where it pays,
-the short steps are cut into a batch for each server of their route, so that all of those are busy at once.
+Sessions are admitted oldest first, and a session's calls run in order. A batch takes the short steps first. Where it
+pays, they are cut into a batch for each server of their route, so that all of those are busy at once.
 
-When pages run out, a session may take those of idle sessions and of younger ones, which then replay. Age is the same on
-every server of a route, so the oldest always advances and nothing deadlocks.
+Long steps, the chunks of prompts, share a budget of rows. While short steps wait, a prompt sits out the batch after
+each of its chunks, so it delays a token by one chunk at most. The budget goes to the oldest prompt and to the smallest
+in turns: of 16 long prompts one finishes after another, and a short chat that comes later still starts at once.
+
+*Heavy* work is all the work of a wide request, and the chunks of a prompt past its first `LIGHT_TOKENS`. While another
+request decodes, heavy work runs within a `Quota`.
 """
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from math import inf
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, Failure, Result, Reuse, Span, Step, Work, pages_for
-from blockswarm_server.calls import Call
+from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Forward, Result, Reuse, Sample, Step, Work
+from blockswarm_server.calls import Call, with_logit_bias
+from blockswarm_server.engine.cache_manager import CacheManager
 from blockswarm_server.engine.pages import Pages
+from blockswarm_server.engine.quota import Quota
+from blockswarm_server.engine.sessions import Request, Session
 
 SHORT_STEP = 16  # tokens; a decoded token, a draft, a short candidate
-IDLE_SECONDS = 5.0
+NARROW_SEQUENCES = 8  # a request with more is wide
+LIGHT_TOKENS = 2048
 DECODING_SECONDS = 1.0  # after a short step, another is expected for so long
 CUT_GAIN = 1.3  # how much sooner a smaller batch must end, since each reads the weights again
 REMEMBERED_ENDS = 65536
 
 Outcome = tuple[Call, Work | Result | Failure]
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    pages: list[int]
-    length: int
-    rope_offset: int = 0
-    batch: int = 0  # the last one that writes to it
-
-
-@dataclass(slots=True, eq=False)
-class Session:
-    id: int
-    origin: str
-    since: float
-    span: Span
-    adapter: str | None
-    active: float
-    sequences: dict[int, Sequence] = field(default_factory=dict)
-    queue: deque[tuple[Call, float]] = field(default_factory=deque)  # with each call's deadline
-    batch: int = 0
 
 
 class Placed(NamedTuple):
@@ -62,42 +51,60 @@ class Batch:
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to), all made at once before the steps
     passes: list[Call] = field(default_factory=list)  # work that needs no pages, now that its turn has come
     rows: int = 0
+    is_light: bool = True  # it has only short steps of narrow requests
+    is_charged: bool = False  # it has heavy work, for which another request's decode steps wait
 
 
 class Scheduler:
     def __init__(self, pages: Pages, max_rows: int, chunk_rows: int, rope_offset: Callable[[int], int]) -> None:
         self.pages = pages
+        self.quota = Quota()
         self.sessions: dict[int, Session] = {}
         self.outcomes: list[Outcome] = []  # of calls that ended here; the owner empties it
         self.cost: Callable[[int], float] | None = None  # of a batch by its rows, where this server has its own device
-        self._max_rows, self._chunk_rows, self._rope_offset = max_rows, chunk_rows, rope_offset
+        self.advances = 0  # steps that have made a sequence longer
+        self._cache = CacheManager(pages, rope_offset, self._evict)
+        self._max_rows, self._chunk_rows = max_rows, chunk_rows
         self._ropes_differ = bool(rope_offset(1 << 31))
-        self._waiting: dict[int, Session] = {}
+        self._requests: dict[int, Request] = {}
+        self._waiting: dict[int, Session] = {}  # with calls that can run, the least recently served first
+        self._unadmitted: list[tuple[float, int]] = []  # a heap of the ages and ids of sessions that wait for pages
         self._ended: OrderedDict[int, str] = OrderedDict()
         self._batch = 0
         self._decoded = -inf  # when a short step last ran
-        self._starved_since = inf  # the oldest session that lacks room in this batch
-        self._turn_of = inf  # the same in the last one, as a replay joins the line at its end
+        self._decoders: dict[Request, float] = {}  # narrow requests, by their last short step or their admission
+        self._oldest_leads = True  # in the next batch's long steps
+        self._has_quota = True
 
     @property
     def queued(self) -> int:
-        return sum(len(session.queue) for session in self._waiting.values())
+        """Any thread may ask."""
+        return sum(len(session.queue) for session in list(self.sessions.values()))
+
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._waiting or self._unadmitted)
+
+    @property
+    def has_work(self) -> bool:
+        """Whether a call waits for neither admission nor quota."""
+        return any(map(self._may_run, self._waiting.values()))
 
     def submit(self, call: Call, now: float) -> None:
         if call.session in self._ended:
             raise SwarmError(self._ended[call.session], "lost")
-        session = self.sessions.get(call.session)
-        if session is None:
-            session = Session(call.session, call.origin, call.since, call.hops[0].span, call.adapter, now)
-            self.sessions[call.session] = session
-        session.queue.append((call, now + call.timeout))
-        self._waiting[call.session] = session
+        session = self.sessions.get(call.session) or self._begin(call, now)
+        session.queue.append(call)
+        if len(session.queue) == 1:
+            self._line_up(session)
+
+    def keep_alive(self, id: int, now: float) -> None:
+        if session := self.sessions.get(id):
+            session.active = now
 
     def release(self, id: int, sequences: list[int]) -> None:
         if session := self.sessions.get(id):
-            for sequence in sequences:
-                if sequence in session.sequences:
-                    self.pages.release(session.sequences.pop(sequence).pages)
+            self._cache.release(session, sequences)
 
     def end(self, id: int, failure: Failure) -> None:
         """Frees a session's pages and fails its calls, those still on their way too."""
@@ -106,28 +113,21 @@ class Scheduler:
             self._ended.popitem(last=False)
         self._waiting.pop(id, None)
         if session := self.sessions.pop(id, None):
-            self.outcomes += [(call, failure) for call, _ in session.queue]
+            self.outcomes += [(call, failure) for call in session.queue]
             session.queue.clear()
-            for sequence in session.sequences.values():
-                self.pages.release(sequence.pages)
+            self._cache.free(session)
+            session.request.sessions -= 1
+            if not session.request.sessions:
+                del self._requests[session.request.id]
+                self._decoders.pop(session.request, None)
 
-    def next_batch(self, now: float) -> Batch:
+    def next_batch(self, now: float, wall_time: float) -> Batch:
         self._batch += 1
-        self._turn_of, self._starved_since = self._starved_since, inf
-        batch, waiting = Batch(), list(self._waiting.values())
-        short = [session for session in waiting if _rows(session.queue[0][0]) <= SHORT_STEP]
-        most = self._share(short[0].queue[0][0]) if len(short) > 1 else 1
-        for session in short:
-            if len(batch.steps) < most:
-                self._serve(session, batch, self._max_rows, now)
-        if has_short := bool(batch.steps):
-            self._decoded = now
-        others_decode = now < self._decoded + DECODING_SECONDS and len(self.sessions) > 1
-        budget = batch.rows + self._chunk_rows if has_short or others_decode else self._max_rows
-        for session in waiting:
-            rests = has_short and 0 < session.batch == self._batch - 1
-            if session.queue and _rows(session.queue[0][0]) > SHORT_STEP and not rests:
-                self._serve(session, batch, budget, now)
+        self._admit(now)
+        self._review_quota(now, wall_time)
+        batch = Batch()
+        self._add_short_steps(batch, now)
+        self._add_long_steps(batch, now)
         return batch
 
     def publish(self, batch: Batch) -> None:
@@ -138,28 +138,131 @@ class Scheduler:
                 for key, page in zip(reversed(step.page_keys), reversed(full), strict=False):
                     self.pages.publish((key, call.hops[0].span), page)
 
+    @property
+    def may_train(self) -> bool:
+        return self._has_quota or not self._decoders
+
+    def charge(self, batch: Batch, seconds: float) -> None:
+        if batch.is_charged:
+            self.quota.charge(seconds)
+        elif batch.is_light:
+            self.quota.observe_light(seconds)
+
+    def charge_training(self, seconds: float) -> None:
+        self.advances += 1
+        if self._decoders:
+            self.quota.charge(seconds)
+
+    def _begin(self, call: Call, now: float) -> Session:
+        request = self._requests.setdefault(call.request, Request(call.request))
+        request.sessions += 1
+        if request.sessions > NARROW_SEQUENCES:
+            self._widen(request)
+        span = call.hops[0].span
+        session = Session(call.session, request, call.origin, call.since, span, call.adapter, call.expected, now)
+        self.sessions[call.session] = session
+        return session
+
+    def _widen(self, request: Request) -> None:
+        request.is_wide = True
+        self._decoders.pop(request, None)
+
+    def _expect_decoding(self, request: Request, now: float) -> None:
+        if not request.is_wide:
+            self._decoders.pop(request, None)
+            self._decoders[request] = now
+
+    def _line_up(self, session: Session) -> None:
+        """Puts a session at the back of the line that its next call belongs in."""
+        if session.reserved or not isinstance(session.queue[0].work, Step | Reuse):
+            self._waiting[session.id] = session
+        else:
+            heappush(self._unadmitted, (session.since, session.id))
+
+    def _evict(self, session: Session) -> None:
+        self.end(session.id, Failure("the session's KV cache went to other requests", "lost"))
+
+    def _admit(self, now: float) -> None:
+        while self._unadmitted:
+            if session := self.sessions.get(self._unadmitted[0][1]):
+                call = session.queue[0]
+                assert isinstance(call.work, Step | Reuse)
+                try:
+                    if not self._cache.admit(session, call.work, self._batch, now):
+                        return
+                except SwarmError as error:
+                    self.end(session.id, Failure(str(error), error.code))
+                    continue
+                if isinstance(call.work, Reuse):  # at once, since the admission has counted on the pages that it finds
+                    self._reuse(session, session.queue.popleft(), call.work)
+                session.active = now
+                self._expect_decoding(session.request, now)
+                if session.queue:
+                    self._line_up(session)
+            heappop(self._unadmitted)
+
+    def _review_quota(self, now: float, wall_time: float) -> None:
+        """Wide requests count as one claimant, so that no number of them takes over half of the time."""
+        while self._decoders and now > self._decoders[request := next(iter(self._decoders))] + DECODING_SECONDS:
+            del self._decoders[request]
+        heavy = {None if s.request.is_wide else s.request for s in self._waiting.values() if _is_heavy(s)}
+        self._has_quota = self.quota.is_left(wall_time, max(1, len(heavy)))
+
+    def _is_charged(self, session: Session) -> bool:
+        return _is_heavy(session) and len(self._decoders) > (session.request in self._decoders)
+
+    def _may_run(self, session: Session) -> bool:
+        return bool(session.queue) and (self._has_quota or not self._is_charged(session))
+
+    def _add_short_steps(self, batch: Batch, now: float) -> None:
+        short = [session for session in self._waiting.values() if _rows(session.queue[0]) <= SHORT_STEP]
+        most = self._share(short[0].queue[0]) if len(short) > 1 else 1
+        for session in short:
+            if len(batch.steps) < most and not session.request.is_wide:
+                self._serve(session, batch, self._max_rows, now)
+        budget = min(self._max_rows, batch.rows + self._chunk_rows) if self._decoders else self._max_rows
+        for session in short:
+            if session.request.is_wide and (len(batch.steps) < most or session.batch == self._batch):
+                self._serve(session, batch, budget, now)
+
+    def _add_long_steps(self, batch: Batch, now: float) -> None:
+        if has_short := bool(batch.steps):
+            self._decoded = now
+        long = [
+            session
+            for session in self._waiting.values()
+            if _rows(session.queue[0]) > SHORT_STEP and not (has_short and 0 < session.batch == self._batch - 1)
+        ]
+        if not long:
+            return
+        others_decode = now < self._decoded + DECODING_SECONDS and len(self.sessions) > 1
+        budget, before = batch.rows + self._chunk_rows if has_short or others_decode else self._max_rows, batch.rows
+        for session in sorted(long, key=_age if self._oldest_leads else _size):
+            self._serve(session, batch, budget, now)
+        self._oldest_leads ^= batch.rows > before
+
     def _share(self, call: Call) -> float:
         """How many short steps a batch takes. All sessions count, since the steps of the rest are on their way."""
-        sessions = len(self.sessions)
+        sessions = max(1, len(self._cache.admitted))
         share = -(-sessions // len(call.hops))
         return share if self.cost and share < sessions and self.cost(share) * CUT_GAIN < self.cost(sessions) else inf
 
     def _serve(self, session: Session, batch: Batch, budget: int, now: float) -> None:
-        served = False
+        """Adds the session's next calls to the batch, as many as may run."""
+        served, was_wide = False, session.request.is_wide
         try:
-            while session.queue:
-                call, deadline = session.queue[0]
-                if now > deadline:
-                    raise SwarmError("the deadline passed while waiting for a server's KV cache or its turn", "timeout")
-                if isinstance(call.work, Step):
-                    if served and _rows(call) > SHORT_STEP and len(self._waiting) > 1:
-                        budget = min(budget, self._chunk_rows)
-                    if batch.rows + _rows(call) > budget or not self._place(session, call, call.work, batch, now):
-                        break
+            while self._may_run(session) and session.request.is_wide == was_wide:
+                call = session.queue[0]
+                if not isinstance(call.work, Step | Reuse):
+                    if isinstance(call.work, Forward | Backward):
+                        self._widen(session.request)
+                    batch.passes.append(call)
+                elif not session.reserved:
+                    break  # it is yet to be admitted
                 elif isinstance(call.work, Reuse):
                     self._reuse(session, call, call.work)
-                else:
-                    batch.passes.append(call)
+                elif batch.rows + _rows(call) > budget or not self._place(session, call, call.work, batch, now):
+                    break
                 session.queue.popleft()
                 session.active, served = now, True
         except SwarmError as error:
@@ -168,86 +271,53 @@ class Scheduler:
         if served:
             self._waiting.pop(session.id, None)
             if session.queue:
-                self._waiting[session.id] = session  # at the back of the line
+                self._line_up(session)
 
     def _reuse(self, session: Session, call: Call, reuse: Reuse) -> None:
-        pages = self.pages.find((key, session.span) for key in reuse.page_keys)
-        self.pages.share(pages)
-        self.release(session.id, [reuse.sequence])
-        session.sequences[reuse.sequence] = Sequence(pages, len(pages) * PAGE_TOKENS)
-        onward = Reuse(reuse.sequence, reuse.page_keys[: len(pages)])
-        self.outcomes.append((call, onward if len(call.hops) > 1 else Result(reused=len(pages) * PAGE_TOKENS)))
+        pages = self._cache.reuse(session, reuse)
+        onward = Reuse(reuse.sequence, reuse.page_keys[:pages])
+        self.outcomes.append((call, onward if len(call.hops) > 1 else Result(reused=pages * PAGE_TOKENS)))
 
     def _place(self, session: Session, call: Call, step: Step, batch: Batch, now: float) -> bool:
-        """Gives a step its pages and adds it to the batch, or leaves everything as it was."""
-        position, end = step.position, step.position + step.inputs.rows
-        extent, own = max(end, step.extent), session.sequences.get(step.sequence)
-        source = (own if step.parent is None else session.sequences.get(step.parent)) or Sequence([], 0)
-        if position > source.length:
-            raise SwarmError(
-                f"the server holds {source.length} tokens of a sequence that goes on at {position}", "lost"
-            )
-        if own and own is not source:
-            raise SwarmError("a fork must start a new sequence")
-        rope_offset = self._rope_offset(extent)
-        if position and rope_offset != source.rope_offset:
-            raise SwarmError("the sequence has crossed the length at which the model's rope changes", "lost")
-        appends = own is not None and position == own.length
-        if source.batch == self._batch and not appends:
-            return False  # this batch has yet to write what the step would share or overwrite
-
-        kept = source.pages if appends else source.pages[: pages_for(position)]
-        first = position // PAGE_TOKENS
-        copied = first < len(kept) and not (own and self.pages.is_writable(kept[first]))
-        needed = max(0, pages_for(extent) - len(kept)) + copied
-        cropped = own.pages[len(kept) :] if own else []
-        if needed and not self._find_room(session, needed - sum(map(self.pages.is_writable, cropped)), now):
+        before, request, rows = session.sequences.get(step.sequence), session.request, step.inputs.rows
+        sequence = self._cache.place(session, step, self._batch, batch.copies, now)
+        if not sequence:
             return False
-        self.pages.release(cropped)
-        if not own:
-            self.pages.share(kept)
-        if copied:
-            shared, kept[first] = kept[first], self.pages.take()
-            batch.copies.append((shared, kept[first]))
-            self.pages.release([shared])
-        kept += [self.pages.take() for _ in range(pages_for(extent) - len(kept))]
-
-        session.sequences[step.sequence] = Sequence(kept, end, rope_offset, self._batch)
+        self.advances += not before or sequence.length > before.length
+        batch.is_charged |= self._is_charged(session)
+        if len(session.sequences) > NARROW_SEQUENCES:
+            self._widen(request)
+        if rows > SHORT_STEP or request.is_wide:
+            batch.is_light = False
+            request.prefilled += rows
+        else:
+            self._expect_decoding(request, now)
+        if isinstance(step.output, Sample) and len(call.hops) == 1:
+            session.logit_bias = step.output.sampling.logit_bias or session.logit_bias
+            if session.logit_bias:
+                step = replace(step, output=with_logit_bias(step.output, session.logit_bias))
         session.batch = self._batch
-        batch.steps.append(Placed(call, step, kept, rope_offset))
-        batch.rows += step.inputs.rows
+        batch.steps.append(Placed(call, step, sequence.pages, sequence.rope_offset))
+        batch.rows += rows
         return True
-
-    def _find_room(self, session: Session, needed: int, now: float) -> bool:
-        """Evicts what it may. A newcomer also waits behind older ones, and leaves the others a page each to grow."""
-        newcomer = not any(sequence.batch for sequence in session.sequences.values())
-        if newcomer and session.since > min(self._starved_since, self._turn_of):
-            return False
-        if self.pages.free >= needed + (len(self.sessions) if newcomer else 0):
-            return True
-        if needed + len(_held(session)) > self.pages.count:
-            size = self.pages.count * PAGE_TOKENS
-            raise SwarmError(f"the request needs more than a server's KV cache, which holds {size} tokens", "too_large")
-
-        def idle(other: Session) -> bool:
-            return not other.queue and now - other.active > IDLE_SECONDS
-
-        others = [other for other in self.sessions.values() if other is not session and _held(other)]
-        victims = [other for other in others if idle(other) or other.since > session.since]
-        wanted = needed + (len(others) - len(victims) if newcomer else 0)
-        victims = [other for other in victims if other.batch != self._batch]
-        if self.pages.free + sum(len(_held(victim)) for victim in victims) >= wanted:
-            for victim in sorted(victims, key=lambda other: (0, other.active) if idle(other) else (1, -other.since)):
-                if self.pages.free < wanted:
-                    self.end(victim.id, Failure("the session's KV cache went to other requests", "lost"))
-        if self.pages.free < wanted:
-            self._starved_since = min(self._starved_since, session.since)
-        return self.pages.free >= wanted
 
 
 def _rows(call: Call) -> int:
     return call.work.inputs.rows if isinstance(call.work, Step) else 0
 
 
-def _held(session: Session) -> set[int]:
-    return {page for sequence in session.sequences.values() for page in sequence.pages}
+def _is_heavy(session: Session) -> bool:
+    """Of the session's next call."""
+    request = session.request
+    return request.is_wide or (request.prefilled >= LIGHT_TOKENS and _rows(session.queue[0]) > SHORT_STEP)
+
+
+def _age(session: Session) -> float:
+    return session.since
+
+
+def _size(session: Session) -> tuple[int, float]:
+    """What the request has had computed, with the rest of this prompt. It stays the same as the prompt advances."""
+    step = session.queue[0].work
+    assert isinstance(step, Step)
+    return session.request.prefilled + max(step.extent - step.position, step.inputs.rows), session.since

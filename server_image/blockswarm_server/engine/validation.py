@@ -1,8 +1,10 @@
 """Refuses a call before it joins a batch, where its fault would be everyone's."""
 
+import numpy as np
+
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import MAX_TOP, STEP_TOKENS, Forward, Hidden, ModelInfo, Sample, Score, Span, Step
+from blockswarm.protocol import MAX_TOP, STEP_TOKENS, Forward, Hidden, LogitBias, ModelInfo, Sample, Score, Span, Step
 from blockswarm_server.calls import Call
 from blockswarm_server.engine.rows import first_positions
 
@@ -40,7 +42,7 @@ def _step(step: Step, span: Span, route_end: int, model: ModelInfo) -> None:
 
 
 def _sample(sample: Sample, length: int, model: ModelInfo) -> None:
-    sampling, biases = sample.sampling, sample.sampling.logit_bias or {}
+    sampling = sample.sampling
     in_range = {
         "temperature": 0 <= sampling.temperature < LARGEST_OPTION,
         "top_p": 0 <= sampling.top_p <= 1,
@@ -48,17 +50,31 @@ def _sample(sample: Sample, length: int, model: ModelInfo) -> None:
         "repetition_penalty": 0 < sampling.repetition_penalty < LARGEST_OPTION,
         "presence_penalty": abs(sampling.presence_penalty) < LARGEST_OPTION,
         "frequency_penalty": abs(sampling.frequency_penalty) < LARGEST_OPTION,
-        "logit_bias": all(abs(bias) < LARGEST_OPTION for bias in biases.values()),
     }
     for name, valid in in_range.items():
         if not valid:
             raise SwarmError(f"{name} is out of range")
-    _tokens(list(biases), model)
+    if sampling.logit_bias:
+        _logit_bias(sampling.logit_bias, model)
     _length(length + sample.ahead, model)
     if sampling.penalizes:
         if not sample.history or not sample.history.is_tokens or sample.history.rows != length:
             raise SwarmError(f"penalties need the sequence's {length} tokens as history")
-        _tokens(sample.history.tokens(), model)
+        _tokens(_extremes(sample.history), model)
+
+
+def _logit_bias(bias: LogitBias, model: ModelInfo) -> None:
+    if not bias.tokens.is_tokens or (bias.values.dtype, bias.values.shape) != ("float32", bias.tokens.shape):
+        raise SwarmError("logit_bias must be int32 token ids, and a float32 for each")
+    if not (np.abs(np.frombuffer(bias.values.data, np.float32)) < LARGEST_OPTION).all():
+        raise SwarmError("logit_bias is out of range")
+    _tokens(_extremes(bias.tokens), model)
+
+
+def _extremes(tokens: Array) -> list[int]:
+    """The least and the greatest of an array that is too long to be made a list."""
+    values = np.frombuffer(tokens.data, np.int32)
+    return [int(values.min()), int(values.max())] if len(values) else []
 
 
 def _forward(forward: Forward, span: Span, route_end: int, model: ModelInfo) -> None:

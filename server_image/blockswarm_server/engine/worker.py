@@ -22,7 +22,8 @@ from blockswarm_server.engine.holdings import Holdings
 from blockswarm_server.engine.memory import rank_bytes
 from blockswarm_server.engine.pages import Pages
 from blockswarm_server.engine.runner import Runner
-from blockswarm_server.engine.scheduler import Batch, Outcome, Scheduler, Session
+from blockswarm_server.engine.scheduler import Batch, Outcome, Scheduler
+from blockswarm_server.engine.sessions import Session
 from blockswarm_server.engine.speed import Meter
 from blockswarm_server.engine.training import Trainer
 from blockswarm_server.engine.turns import POLL_SECONDS, Turns
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 BATCH_ROWS = {"cpu": (512, 256), "cuda": (4096, 1024)}  # the most in a batch; the most of long steps beside short ones
-IDLE_SECONDS, BLOCKED_SECONDS = 1.0, 0.05  # between turns with no calls, and with calls that wait for pages
+IDLE_SECONDS, BLOCKED_SECONDS = 1.0, 0.05  # between turns with no calls, and with calls that wait for pages or quota
 STALL_SECONDS = 30.0  # past what the slowest batch should take
 
 
@@ -56,7 +57,7 @@ class Worker:
         self._served: set[str] = set()  # digests of the adapters that the assignment names
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._unreported: tuple[Batch, list[Outcome], float] | None = None  # with the seconds that it took
-        self._queued = 0
+        self._trains = False  # in the present turn
         self._due = math.inf  # when the present work will be overdue
         self._patience = STALL_SECONDS
         self._thread = threading.Thread(target=self._loop, name="compute", daemon=True)
@@ -97,10 +98,11 @@ class Worker:
         pages = self.scheduler.pages
         return Load(
             sessions=len(self.scheduler.sessions),
-            queued=self._queued,
+            queued=self.scheduler.queued + len(self._trainer.passes),
             cache_tokens=pages.count * PAGE_TOKENS,
             free_tokens=pages.free * PAGE_TOKENS,
             tokens_per_second=self.meter.tokens_per_second if self.meter else 0.0,
+            advances=self.scheduler.advances,
         )
 
     # The rest runs on the compute thread.
@@ -124,6 +126,7 @@ class Worker:
             self.scheduler.end(release.session, Failure("the session is closed", "lost"))
         else:
             self.scheduler.release(release.session, release.sequences)
+            self.scheduler.keep_alive(release.session, time.monotonic())
 
     def end_sessions(self, chosen: Callable[[Session], bool], why: str) -> None:
         for session in [session for session in self.scheduler.sessions.values() if chosen(session)]:
@@ -147,7 +150,7 @@ class Worker:
     def _loop(self) -> None:
         devices.claim(self.holdings.device)
         torch.set_grad_enabled(False)
-        wait = IDLE_SECONDS
+        wait, asked = IDLE_SECONDS, 0.0
         try:
             while True:
                 with suppress(Empty):
@@ -156,40 +159,49 @@ class Worker:
                         action()
                         action = self._inbox.get_nowait()
                     return
-                wait = POLL_SECONDS
+                wait, asked = POLL_SECONDS, asked or time.monotonic()
                 if self._turns.take():
                     self._due = time.monotonic() + self._patience
-                    wait = self._turn()
+                    wait, asked = self._turn(asked), 0.0
                     self._due = math.inf
-                    self._turns.give_back(has_more=bool(self._trainer.passes))
+                    self._turns.give_back(has_more=self._trains and bool(self._trainer.passes))
         except Exception:
             log.exception("the compute thread has failed")
             self._due = 0.0
 
-    def _turn(self) -> float:
-        """One batch of steps, then one block of a training pass. Returns how long the next turn can wait."""
+    def _turn(self, asked: float) -> float:
+        """One batch of steps, then one stage of a training pass. Returns how long the next turn can wait.
+
+        `asked` is when this server began to wait for the cores.
+        """
         scheduler, now = self.scheduler, time.monotonic()
-        batch = scheduler.next_batch(now)
+        batch = scheduler.next_batch(now, time.time())
         for call in batch.passes:
             if isinstance(call.work, Forward | Backward):
                 self._trainer.submit(call, call.work)
             else:
                 scheduler.outcomes.append((call, call.work if len(call.hops) > 1 else Result()))
         self._flush()
+        self._trains = bool(self._trainer.passes) and scheduler.may_train
         if batch.steps:
             self._step(batch, now)
+            scheduler.charge(batch, (time.monotonic() - now) * self._sharers)
         else:
             self._report()
         self._sweep()
-        if self._trainer.passes:
-            self._train()
-        elif self.meter:
+        if self._trains and self._trainer.passes:
+            self._train(waited=now - asked)
+        elif self.meter and not self._trainer.passes:
             self.meter.refresh()
         self._flush()
-        self._queued = scheduler.queued + len(self._trainer.passes)
-        if not self._queued:
-            return IDLE_SECONDS
-        return 0 if self._trainer.passes or batch.steps or batch.passes else BLOCKED_SECONDS
+        if (self._trains and self._trainer.passes) or ((batch.steps or batch.passes) and scheduler.has_work):
+            return 0
+        return BLOCKED_SECONDS if self._trainer.passes or scheduler.is_waited_for else IDLE_SECONDS
+
+    @property
+    def _sharers(self) -> float:
+        """Servers that share a device use its time one after another, so a batch takes about this many turns of it."""
+        return self._model.blocks / self.holdings.span.size if self._shares_device else 1.0
 
     def _step(self, batch: Batch, started: float) -> None:
         try:
@@ -202,7 +214,7 @@ class Worker:
             self._fail([placed.call for placed in batch.steps], error)
             return
         seconds = time.monotonic() - started
-        if not self._trainer.passes:
+        if not self._trains:
             self._turns.give_back(has_more=False)  # the next server is about to ask
         self._unreported, goes_on = (batch, outcomes, seconds), False
         for call, outcome in outcomes:
@@ -223,8 +235,8 @@ class Worker:
             if self.meter:
                 self.meter.observe(batch, seconds)
 
-    def _train(self) -> None:
-        call, _ = self._trainer.passes[0]
+    def _train(self, waited: float) -> None:
+        (call, _), started = self._trainer.passes[0], time.monotonic()
         self._due += 10 * self._patience
         try:
             if outcome := self._trainer.advance():
@@ -232,6 +244,7 @@ class Worker:
         except Exception as error:
             self._trainer.passes.popleft()
             self._fail([call], error)
+        self.scheduler.charge_training(time.monotonic() - started + waited)
 
     def _sweep(self) -> None:
         """Lets go of the tapes and adapters that only ended sessions needed."""

@@ -96,7 +96,8 @@ class Fleet:
         finally:
             self._files.close()
 
-    async def open(self, request: RouteRequest, timeout: float) -> ServerRoute:
+    async def open(self, request: RouteRequest, timeout: float, group: int | None = None) -> ServerRoute:
+        """`group` is as in `ServerRoute`."""
         deadline = time.monotonic() + timeout
         lora = request.adapter if isinstance(request.adapter, Lora) else None
         digest = await asyncio.to_thread(_digest, lora) if lora else None
@@ -116,7 +117,7 @@ class Fleet:
             self._affinity.remember(marks, choice.hops)
             links = [self._roster.links[hop.address] for hop in choice.hops]
             kept = replace(request, prefix=None, adapter=None if lora else request.adapter)  # without the large parts
-            route = ServerRoute(self._exchange, kept, choice, links, PageNamer(choice.pin) if caching else None)
+            route = ServerRoute(self._exchange, kept, choice, links, PageNamer(choice.pin) if caching else None, group)
             names = {entry.address: entry.report.name for entry in entries}
             log.info("%s is %s", route.label, ", ".join(f"{names[hop.address]} {hop.span}" for hop in choice.hops))
             return await _install(route, lora, deadline) if lora else route

@@ -18,8 +18,19 @@ from msgspec.structs import replace
 
 from blockswarm import wire
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Result, Reuse, RouteRequest, Step, Work
-from blockswarm_server.calls import Call, Release, Reply
+from blockswarm.protocol import (
+    PAGE_TOKENS,
+    Backward,
+    Failure,
+    LogitBias,
+    Result,
+    Reuse,
+    RouteRequest,
+    Sample,
+    Step,
+    Work,
+)
+from blockswarm_server.calls import Call, Release, Reply, with_logit_bias
 from blockswarm_server.gateway.catalog import Choice
 from blockswarm_server.gateway.lead import Lead, promised
 from blockswarm_server.gateway.metrics import Metrics
@@ -31,7 +42,8 @@ from blockswarm_server.mesh.messages import Begin, loggable
 log = logging.getLogger(__name__)
 
 MAX_WORKS = 65536  # in flight on one route
-GRACE_SECONDS = 0.5  # lets a server's own timeout, which knows the cause, come first
+GRACE_SECONDS = 0.5  # for a server's report of its progress to arrive
+KEEP_ALIVE_SECONDS = 1.0
 
 Done = Callable[[list[Result] | Failure], None]
 _NOTHING = Result()
@@ -43,7 +55,7 @@ class _Batch:
     route: "ServerRoute"
     works: Sequence[Work]
     timeout: float
-    deadline: float
+    began: float
     done: Done
     results: list[Result] = field(default_factory=list)
     calls: list[int] = field(default_factory=list)
@@ -62,6 +74,7 @@ class Exchange:
         self.ids = count()
         self.calls: dict[int, tuple[_Batch, list[Result], int]] = {}  # with where each result goes
         self.leads: dict[int, Lead] = {}  # by call
+        self.advanced: dict[str, float] = {}  # when each server last reported progress, by its address
 
     def add(self, route: "ServerRoute") -> None:
         self.routes.add(route)
@@ -96,7 +109,9 @@ class ServerRoute:
         choice: Choice,
         links: Sequence[wire.Link],
         pages: PageNamer | None,
+        group: int | None = None,
     ) -> None:
+        """Routes with the same `group` belong to one request."""
         self.request = request
         self.pin, self.hops = choice
         self.kind = OpenRoute(self.hops, request.bulk)
@@ -105,6 +120,7 @@ class ServerRoute:
         self._links = links  # one for each hop
         self._pages = pages
         self._session = secrets.randbits(63)
+        self._group = self._session if group is None else group
         self.label = f"request {REQUEST_ID.get()}: route {self._session >> 31:08x}"
         self._since = time.time() - request.age
         self._answered = False
@@ -113,6 +129,8 @@ class ServerRoute:
         self._looking_up = False
         self._lead: Lead | None = None
         self._works = 0
+        self._logit_bias: LogitBias | None = None  # what the last server has
+        self._kept_alive = 0.0
         self._latency, self._last_token = exchange.metrics.first_token, time.monotonic()
         self._lost: Failure | None = None
         exchange.add(self)
@@ -142,7 +160,7 @@ class ServerRoute:
         if self._lost:
             done(self._lost)
             return
-        batch = _Batch(self, works, timeout, time.monotonic() + timeout, done)
+        batch = _Batch(self, works, timeout, time.monotonic(), done)
         self._batches[batch] = None
         self._works += len(works)
         if self._works > MAX_WORKS:
@@ -183,12 +201,23 @@ class ServerRoute:
             batch.done(failure if batch is culprit else self._lost)
 
     def sweep(self, now: float) -> None:
-        """Enforces deadlines, and lets a draining server go when this route is idle."""
-        late = next((batch for batch in self._batches if now > batch.deadline + GRACE_SECONDS), None)
-        if late:
-            self.fail(Failure(f"the servers did not answer within {late.timeout:.3g} s", "timeout"), late)
-        elif self.leaving and not self._batches:
-            self.lose(self.leaving)
+        """Enforces timeouts, and lets a draining server go when this route is idle.
+
+        Work that waits at one server leaves the others with none, so they are told that the session is not idle.
+        """
+        if not self._batches:
+            if self.leaving:
+                self.lose(self.leaving)
+            return
+        advanced = max(self._exchange.advanced.get(hop.address, 0.0) for hop in self.hops)
+        for batch in self._batches:
+            if now > max(batch.began, advanced) + batch.timeout + GRACE_SECONDS:
+                cause = "their KV cache is full of sessions that do not end, or a step takes longer than that"
+                self.fail(Failure(f"the servers made no progress for {batch.timeout:.3g} s: {cause}", "timeout"), batch)
+                return
+        if now > max(next(iter(self._batches)).began, self._kept_alive) + KEEP_ALIVE_SECONDS:
+            self._kept_alive = now
+            self._tell_servers(Release(self._session, []))
 
     def _start(self, batch: _Batch) -> None:
         lookups: list[Lookup] = []
@@ -248,7 +277,7 @@ class ServerRoute:
     def _send(
         self, batch: _Batch, works: Iterable[tuple[int, Work]], results: list[Result], then: Callable[[], None]
     ) -> None:
-        exchange, timeout = self._exchange, max(batch.deadline - time.monotonic(), 0.0)
+        exchange, session = self._exchange, (self._exchange.origin, self._session, self._since, self._group)
         try:
             for index, work in works:
                 hops, link = self.hops, self._links[0]
@@ -256,9 +285,7 @@ class ServerRoute:
                     hops, link = hops[::-1], self._links[-1]
                 call, ahead = next(exchange.ids), promised(work)
                 loop = hops if ahead else ()
-                link.send(
-                    Call(call, exchange.origin, self._session, self._since, timeout, self.pin.adapter, hops, work, loop)
-                )
+                link.send(Call(call, *session, self.pin.adapter, hops, self._pared(work), loop, self.request.expected))
                 if ahead and type(work) is Step:
                     self._lead = exchange.leads[call] = Lead(call, work)
                 exchange.calls[call] = batch, results, index
@@ -270,6 +297,14 @@ class ServerRoute:
         batch.then = then
         if not batch.awaited:
             then()
+
+    def _pared(self, work: Work) -> Work:
+        """Leaves out a logit bias that the route has carried before."""
+        if type(work) is Step and type(work.output) is Sample and (bias := work.output.sampling.logit_bias):
+            if bias is self._logit_bias:
+                return replace(work, output=with_logit_bias(work.output, None))
+            self._logit_bias = bias
+        return work
 
     def _finish(self, batch: _Batch, reused: dict[int, int]) -> None:
         del self._batches[batch]

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from blockswarm.arrays import Array
 from blockswarm.native import Echoed, End, Options, Start, Token
-from blockswarm.protocol import PAGE_TOKENS, Sample, Sampling, Score, is_long
+from blockswarm.protocol import PAGE_TOKENS, LogitBias, Sample, Sampling, Score, is_long
 from blockswarm.session import Sequence
 from blockswarm_server.gateway.api.drafts import Drafter, draft_limit
 from blockswarm_server.gateway.api.lanes import in_lanes
@@ -26,6 +26,8 @@ from blockswarm_server.gateway.api.target import Target
 from blockswarm_server.gateway.api.transcript import Endings, Transcript
 
 STREAMS_PER_REPLICA = 64  # of one request at a time
+CACHE_SHARE = 0.75  # that one request's streams may expect to fill, so that other requests can start beside it
+BIASES_AT_ONCE = 1 << 19  # each stream sends its route a copy of the request's logit_bias
 LONGEST_LEAD = 63  # steps that servers take by themselves; their pages reach the prefix cache only with a later step
 DRAW_STRIDE = 0x9E3779B97F4A7C15  # keeps the draws of one seed apart from those of its neighbours
 ECHO_VALUES = 1 << 16  # log-probabilities of a prompt that are asked for at a time
@@ -65,12 +67,13 @@ class Generation:
         self._limit, self._top, self._scored, self._echo = limit, top or 0, top is not None, echo
         self._endings = Endings(target.vocabulary, options)
         self._sampling = _sampling(options)
+        self._biased, self._ignores_eos = list(options.logit_bias), options.ignore_eos
 
     async def check(self) -> None:
         """Refuses a request that is wrong, before any of it runs."""
-        target, biased = self._target, list(self._sampling.logit_bias or ())
-        await target.pacer.spend(len(biased))
-        target.vocabulary.check(biased)
+        target = self._target
+        await target.pacer.spend(len(self._biased))
+        target.vocabulary.check(self._biased)
         for prompt in self._prompts:
             target.check_length(len(prompt.tokens), self._limit_of(prompt), "completion")
             await target.pacer.spend(len(prompt.received))
@@ -95,13 +98,14 @@ class Generation:
                 await target.pacer.spend(JOB_ITEMS + len(prompt.tokens) + len(prompt.received))
                 backend.streams += 1
                 try:
-                    with target.sequence(self._length(prompt)) as sequence:
+                    with target.sequence(self._length(prompt), self._expected_length(prompt)) as sequence:
                         await self._continue(sequence, index, transcript, emit, own)
                 finally:
                     backend.streams -= 1
 
-        longest = max(map(self._length, prompts), default=0)
-        fit = max(1, min(STREAMS_PER_REPLICA, target.cache_tokens // (longest + PAGE_TOKENS)))
+        longest = max(map(self._expected_length, prompts), default=0)
+        fit = int(target.cache_tokens * CACHE_SHARE) // (longest + PAGE_TOKENS)
+        fit = max(1, min(fit, STREAMS_PER_REPLICA, BIASES_AT_ONCE // max(1, len(self._biased))))
         with closing(target):
             await in_lanes(min(len(prompts), fit * backend.fleet.replicas), lane)
 
@@ -152,6 +156,8 @@ class Generation:
             if not echoed:
                 emit(Start(index))
             started.set()
+        if not self._ignores_eos:
+            backend.answer_lengths.observe(len(tokens) - len(prompt.tokens), transcript.reason)
         emit(End(index, transcript.flush(), transcript.reason))
 
     async def _score_prompt(self, sequence: Sequence, index: int, emit: Emit) -> None:
@@ -180,6 +186,11 @@ class Generation:
 
     def _length(self, prompt: Prompt) -> int:
         return len(prompt.tokens) + (self._limit or 0)
+
+    def _expected_length(self, prompt: Prompt) -> int:
+        return len(prompt.tokens) + self._target.backend.answer_lengths.expect(
+            self._limit_of(prompt), self._ignores_eos
+        )
 
     def _limit_of(self, prompt: Prompt) -> int:
         if self._limit is not None:
@@ -213,5 +224,5 @@ def _sampling(options: Options) -> Sampling:
         repetition_penalty=options.repetition_penalty,
         presence_penalty=options.presence_penalty,
         frequency_penalty=options.frequency_penalty,
-        logit_bias=options.logit_bias or None,
+        logit_bias=LogitBias.of(options.logit_bias) if options.logit_bias else None,
     )

@@ -5,6 +5,7 @@ no answer mixes two, and none is read with another version's tokenizer.
 """
 
 import asyncio
+import secrets
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from blockswarm.native import Context, PromptOptions, Request, Text
 from blockswarm.protocol import Lora, ModelInfo, Pin, Route, RouteRequest
 from blockswarm.session import Sequence, Session
 from blockswarm_operator.control import GatewaySettings
+from blockswarm_server.gateway.api.answer_lengths import AnswerLengths
 from blockswarm_server.gateway.api.pacing import Pacer
 from blockswarm_server.gateway.api.vocabulary import Row, Vocabulary
 from blockswarm_server.gateway.fleet import Fleet
@@ -33,6 +35,7 @@ class Backend:
         self.fleet = fleet
         self.settings = settings
         self.streams = 0  # generations under way
+        self.answer_lengths = AnswerLengths()
         self._vocabularies: dict[ModelInfo, asyncio.Task[Vocabulary]] = {}
         self._turn = asyncio.Lock()
 
@@ -82,6 +85,7 @@ class Target:
     pacer: Pacer
     bulk: bool
     pin: Pin | None
+    _group: int = field(default_factory=lambda: secrets.randbits(63))
     _pinning: asyncio.Lock = field(default_factory=asyncio.Lock)
     _shared: deque[Session] = field(default_factory=deque)
 
@@ -117,17 +121,18 @@ class Target:
                 f"but {prompt + more} are needed: {prompt} for the prompt and {more} for the {what}"
             )
 
-    def session(self, length: int) -> Session:
-        return Session(self, adapter=self.request.adapter, length=length, timeout=self.request.timeout)
+    def session(self, length: int, expected: int = 0) -> Session:
+        request = self.request
+        return Session(self, adapter=request.adapter, length=length, expected=expected, timeout=request.timeout)
 
     @contextmanager
-    def sequence(self, length: int) -> Iterator[Sequence]:
+    def sequence(self, length: int, expected: int) -> Iterator[Sequence]:
         if not self.shares_routes:
-            with self.session(length) as session:
+            with self.session(length, expected) as session:
                 yield session.sequence()
             return
         if len(self._shared) < self.backend.fleet.replicas:
-            self._shared.appendleft(self.session(length))
+            self._shared.appendleft(self.session(length, expected))
         sequence = self._shared[0].sequence()
         self._shared.rotate(-1)
         try:
@@ -144,10 +149,10 @@ class Target:
             async with self._pinning:
                 if not self.pin:
                     return await self._open_first(replace(request, bulk=self.bulk), timeout)
-        return await self.backend.fleet.open(replace(request, pin=self.pin, bulk=self.bulk), timeout)
+        return await self.backend.fleet.open(replace(request, pin=self.pin, bulk=self.bulk), timeout, self._group)
 
     async def _open_first(self, request: RouteRequest, timeout: float) -> Route:
-        route = await self.backend.fleet.open(request, timeout)
+        route = await self.backend.fleet.open(request, timeout, self._group)
         try:
             if route.pin.model != self.info:
                 vocabulary = await self.backend.vocabulary(route.pin.model, timeout)

@@ -26,6 +26,7 @@ from benchmarks.swarm import RunningSwarm, cpu_spec, running_swarm
 
 TARGETS = {"refusal_seconds": 1.0, "rate_share": 1 / 3, "pause": 1.0, "chat_start": 1.0, "healthz": 0.2}
 SHORTEST_WATCH = 2.0  # seconds; a quick refusal is watched for this long, in case it leaves work behind
+BYSTANDER_TOKENS = 512  # in each of its answers
 CALM_SECONDS = 3.0  # for which the bystander's own rate is measured
 
 
@@ -91,7 +92,7 @@ def measure(swarm: RunningSwarm, model: Model, send: Callable[[], object], cap_m
     processes = psutil.Process(swarm.up.process.pid).children()
 
     def bystander() -> float:
-        arrivals.extend(endpoint.complete(model.prompts(1, 32)[0], 128).times)
+        arrivals.extend(endpoint.complete(model.prompts(1, 32)[0], BYSTANDER_TOKENS).times)
         return 0
 
     def capped_memory() -> float:

@@ -71,8 +71,8 @@ class Scheduler:
         self._unadmitted: list[tuple[float, int]] = []  # a heap of the ages and ids of sessions that wait for pages
         self._ended: OrderedDict[int, str] = OrderedDict()
         self._batch = 0
-        self._decoded = -inf  # when a short step last ran
         self._decoders: dict[Request, float] = {}  # narrow requests, by their last short step or their admission
+        self._decoded = -inf  # when the last such step ran; a caller whose request has ended often sends another
         self._oldest_leads = True  # in the next batch's long steps
         self._has_quota = True
 
@@ -220,14 +220,13 @@ class Scheduler:
         for session in short:
             if len(batch.steps) < most and not session.request.is_wide:
                 self._serve(session, batch, self._max_rows, now)
-        budget = min(self._max_rows, batch.rows + self._chunk_rows) if self._decoders else self._max_rows
+        budget = batch.rows + self._chunk_rows if now < self._decoded + DECODING_SECONDS else self._max_rows
         for session in short:
             if session.request.is_wide and (len(batch.steps) < most or session.batch == self._batch):
                 self._serve(session, batch, budget, now)
 
     def _add_long_steps(self, batch: Batch, now: float) -> None:
-        if has_short := bool(batch.steps):
-            self._decoded = now
+        has_short = bool(batch.steps)
         long = [
             session
             for session in self._waiting.values()
@@ -291,6 +290,7 @@ class Scheduler:
             batch.is_light = False
             request.prefilled += rows
         else:
+            self._decoded = now
             self._expect_decoding(request, now)
         if isinstance(step.output, Sample) and len(call.hops) == 1:
             session.logit_bias = step.output.sampling.logit_bias or session.logit_bias

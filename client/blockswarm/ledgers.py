@@ -16,7 +16,7 @@ from blockswarm.native import (
     MAX_CANDIDATES,
     MAX_JOBS,
     MAX_JSON_BYTES,
-    MAX_JSON_OBJECTS,
+    MAX_JSON_STRINGS,
     MAX_JSON_VALUES,
     MAX_MESSAGES,
     ChatMessage,
@@ -192,7 +192,7 @@ def _share(item: Context | Text) -> float:
         len(json) / MAX_JSON_BYTES,
         len(item) / MAX_JSON_VALUES,
         messages / MAX_MESSAGES / 2,  # nothing but these items holds messages, so they may take the whole limit
-        json.count(b"{") * 16 / MAX_JSON_OBJECTS if messages else 0,  # each message or part brings its strings
+        json.count(b"{") * 16 / MAX_JSON_STRINGS if messages else 0,  # each message or part brings its strings
     )
 
 

@@ -41,11 +41,11 @@ ENDLESS_TEMPLATE = (
 
 
 def counts(value):
-    """The commas, and the strings, lists and objects, that a value's JSON has."""
+    """The commas, the strings, and the lists and objects, that a value's JSON has."""
     if not isinstance(value, list | dict):
-        return 0, int(isinstance(value, str))
+        return 0, int(isinstance(value, str)), 0
     inner = [counts(item) for item in ([*value, *value.values()] if isinstance(value, dict) else value)]
-    return len(value) - 1 + sum(commas for commas, _ in inner), 1 + sum(objects for _, objects in inner)
+    return tuple(map(sum, zip((len(value) - 1, 0, 1), *inner, strict=True)))
 
 
 @given(JSON, st.integers(1, 9))
@@ -53,7 +53,7 @@ def test_the_census_counts_what_a_body_holds_however_it_is_cut(value, size):
     body, census = json.dumps(value).encode(), Census()
     for start in range(0, len(body), size):
         census.add(body[start : start + size])
-    assert (census.values, census.objects) == counts(value)
+    assert (census.values, census.strings, census.containers) == counts(value)
 
 
 def completion(**fields):
@@ -65,7 +65,8 @@ def chat(messages):
 
 
 REFUSALS = {
-    "strings, lists and objects": lambda: ("tokenize", {"texts": [[]] * 600_000}),
+    "131072 lists and objects": lambda: ("tokenize", {"texts": [[]] * 600_000}),
+    "524288 strings": lambda: completion(prompt=[""] * 600_000),
     "2097152 values": lambda: completion(prompt=[1] * 2_200_000),
     "16385 chat messages": lambda: chat([user("a")] * 16385),
     "18000 chat messages": lambda: ("generate", {"jobs": [{"context": [user("a")] * 1000}] * 18}),

@@ -27,9 +27,10 @@ def run(args: Namespace) -> None:
             prompt = sys.stdin.buffer.read().decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise SwarmError(f"the prompt is not UTF-8: {error}") from None
-    if args.raw and args.system:
-        raise SwarmError("--system needs the chat template, which --raw leaves out")
+    needs_template = args.system or args.chat_template_kwargs
+    if args.raw and needs_template:
+        raise SwarmError("--system and --chat-template-kwargs need the chat template, which --raw leaves out")
     with reach(args) as swarm:
-        if args.system or (not args.raw and swarm.describe().has_chat_template):
+        if needs_template or (not args.raw and swarm.describe().has_chat_template):
             prompt = [*opening(args), {"role": "user", "content": prompt}]
         echo(swarm.stream(prompt, **sampling_options(args)), [])

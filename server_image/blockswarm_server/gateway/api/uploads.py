@@ -13,14 +13,13 @@ from msgspec import Raw
 
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
-from blockswarm.native import MAX_JSON_BYTES, MAX_JSON_OBJECTS, MAX_JSON_VALUES, SLOWEST_UPLOAD
+from blockswarm.native import MAX_JSON_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_STRINGS, MAX_JSON_VALUES, SLOWEST_UPLOAD
 from blockswarm.protocol import Lora
 from blockswarm_server.gateway.api.pacing import Pacer
 
 BODY_SECONDS = 30  # beyond what the slowest upload takes; a stalled one would hold its memory for ever
 PIECE_BYTES = 1 << 18
 MAX_DIGITS = 100  # the time to read an integer grows with the square of its length
-OBJECT_ITEMS = 4  # what a string, a list or an object costs, in the items of `pacing`
 
 _SHAPES = bytes.maketrans(b"{123456789", b"[000000000")
 
@@ -29,8 +28,7 @@ class Census:
     """Counts what a JSON text holds, from pieces that may be cut anywhere. The text need not be valid."""
 
     def __init__(self) -> None:
-        self.values = 0
-        self.objects = 0  # strings, lists and objects, which cost more than numbers
+        self.values = self.strings = self.containers = 0
         self._slow_bytes = 0  # all that are not the plain inside of a string
         self._in_string = False
         self._escape = b""  # a backslash that ended the last piece
@@ -44,14 +42,17 @@ class Census:
         parts = piece.split(b'"')  # by turns inside and outside of strings
         outside = b"".join(parts[self._in_string :: 2]).translate(_SHAPES)
         self.values += outside.count(b",")
-        self.objects += outside.count(b"[") + (len(parts) - self._in_string) // 2
+        self.containers += outside.count(b"[")
+        self.strings += (len(parts) - self._in_string) // 2
         self._slow_bytes += len(outside)
         self._in_string ^= len(parts) % 2 == 0
-        if self.values > MAX_JSON_VALUES:
-            raise SwarmError(f"the body holds more than the limit of {MAX_JSON_VALUES} values", "too_large")
-        if self.objects > MAX_JSON_OBJECTS:
-            message = f"the body holds more than the limit of {MAX_JSON_OBJECTS} strings, lists and objects"
-            raise SwarmError(message, "too_large")
+        for count, limit, what in (
+            (self.values, MAX_JSON_VALUES, "values"),
+            (self.strings, MAX_JSON_STRINGS, "strings"),
+            (self.containers, MAX_JSON_CONTAINERS, "lists and objects"),
+        ):
+            if count > limit:
+                raise SwarmError(f"the body holds more than the limit of {limit} {what}", "too_large")
         if self._slow_bytes > MAX_JSON_BYTES:
             raise _too_much_text()
         if b"0" * MAX_DIGITS in outside:
@@ -59,7 +60,8 @@ class Census:
 
     @property
     def items(self) -> int:
-        return self.values + OBJECT_ITEMS * self.objects
+        """What decoding them costs, in the items of `pacing`."""
+        return self.values + 3 * self.strings + 5 * self.containers
 
 
 async def read_fields(request: web.Request, pacer: Pacer, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import json
 import logging
 from array import array
 from collections.abc import Sequence
-from contextlib import aclosing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, cast
@@ -63,7 +62,7 @@ class Vocabulary:
     async def load(cls, info: ModelInfo, folder: Path) -> Self:
         pool = Pool(folder, info.name)
         try:
-            [description] = [reply async for reply in pool.run(Describe(), 0)]
+            [description] = await pool.run(Describe(), 0)
         except SwarmError as error:
             pool.close()
             problem = f"{info.name} has no tokenizer that loads ({error}); send it token ids"
@@ -102,19 +101,20 @@ class Vocabulary:
                 for tokens, candidates in given
             ]
         self.require_tokenizer()
-        rows = {}
         size = characters + sum(len(context) for context in job.contexts if not isinstance(context, str))
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout), aclosing(self._pool.run(job, size)) as replies:
-                async for reply in replies:
-                    tokens, *candidates = [await self._unpack(row, pacer) for row in (reply.tokens, *reply.candidates)]
-                    if is_chat(job.contexts[reply.index]):
-                        opens = not job.options.continue_final_message
-                    else:
-                        opens = self.special.issuperset(tokens)
-                    rows[reply.index] = Row(tokens, candidates, reply.echo, opens)
-            return [rows[index] for index in range(len(rows))]
-        raise SwarmError(f"the request was not tokenized within its timeout of {timeout:.3g} s", "timeout")
+        try:
+            async with asyncio.timeout(timeout):
+                replies = await self._pool.run(job, size)
+        except TimeoutError:
+            raise SwarmError(
+                f"the request was not tokenized within its timeout of {timeout:.3g} s", "timeout"
+            ) from None
+        rows = []
+        for context, reply in zip(job.contexts, sorted(replies, key=lambda reply: reply.index), strict=True):
+            tokens, *candidates = [await self._unpack(row, pacer) for row in (reply.tokens, *reply.candidates)]
+            opens = not job.options.continue_final_message if is_chat(context) else self.special.issuperset(tokens)
+            rows.append(Row(tokens, candidates, reply.echo, opens))
+        return rows
 
     async def _measure(self, job: Encode, pacer: Pacer) -> tuple[int, int]:
         """Checks the token ids, and returns how many characters and chat messages there are to tokenize."""

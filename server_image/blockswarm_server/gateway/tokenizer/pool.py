@@ -13,8 +13,6 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncGenerator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -53,36 +51,22 @@ class Pool:
             _Tier(1 << 14, 0, True),
             _Tier(1 << 17, 0, True),
             _Tier(1 << 20, 5, False),
-            _Tier(inf, 19, False),
+            _Tier(inf, 10, False),
         ]
 
-    async def run(self, job: Describe | Encode, size: int) -> AsyncGenerator[Any, None]:
-        """Yields the job's replies. Closing the generator early ends the job.
-
-        If the worker dies, the job starts over once on another, so a reply may come twice.
-        """
+    async def run(self, job: Describe | Encode, size: int) -> list[Any]:
+        """Returns the job's replies. If its worker dies, the job starts over once on another."""
         tier = next(tier for tier in self._tiers if size <= tier.largest)
         async with tier.places:
             for _ in range(2):
-                with suppress(ConnectionError, asyncio.IncompleteReadError):
-                    reader, writer = worker = tier.idle.pop() if tier.idle else await self._fork(tier.niceness)
-                    is_idle = False
-                    try:
-                        writer.write(frame(job))
-                        for _ in job.contexts if isinstance(job, Encode) else [job]:
-                            length = int.from_bytes(await reader.readexactly(HEADER_BYTES))
-                            if isinstance(reply := self._decoder.decode(await reader.readexactly(length)), Failure):
-                                is_idle = True
-                                raise SwarmError(reply.message, reply.code)
-                            yield reply
-                        is_idle = True
-                        return
-                    finally:
-                        if is_idle and tier.keeps_workers and not self._closed:
-                            tier.idle.append(worker)
-                        else:
-                            writer.transport.abort()
-                self._drop_idle(tier)  # whatever ended one worker may have ended the others
+                try:
+                    replies = await self._attempt(job, tier)
+                except (ConnectionError, asyncio.IncompleteReadError):
+                    self._drop_idle(tier)  # whatever ended one worker may have ended the others
+                    continue
+                if isinstance(failure := replies[-1], Failure):
+                    raise SwarmError(failure.message, failure.code)
+                return replies
         raise SwarmError("the tokenizer's process died; see the gateway's log", "internal")
 
     def close(self) -> None:
@@ -90,6 +74,25 @@ class Pool:
         for tier in self._tiers:
             self._drop_idle(tier)
         self._control.close()
+
+    async def _attempt(self, job: Describe | Encode, tier: _Tier) -> list[Any]:
+        reader, writer = worker = tier.idle.pop() if tier.idle else await self._fork(tier.niceness)
+        replies = []
+        try:
+            writer.write(frame(job))
+            for _ in range(len(job.contexts) if isinstance(job, Encode) else 1):
+                length = int.from_bytes(await reader.readexactly(HEADER_BYTES))
+                replies.append(self._decoder.decode(await reader.readexactly(length)))
+                if isinstance(replies[-1], Failure):
+                    break
+        except BaseException:
+            writer.transport.abort()  # which ends the worker
+            raise
+        if tier.keeps_workers and not self._closed:
+            tier.idle.append(worker)
+        else:
+            writer.transport.abort()
+        return replies
 
     def _drop_idle(self, tier: _Tier) -> None:
         while tier.idle:

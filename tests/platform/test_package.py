@@ -38,7 +38,7 @@ def test_the_client_requires_what_it_imports():
 def test_the_server_extra_adds_what_the_server_and_the_reconciler_import():
     reconciler = {file for file in OPERATOR if "kube" not in file.parent.name and file.name != "command.py"}
     with_torch = {"triton"}  # a CUDA build of torch brings the one version that it works with
-    for_tokenizers = {"protobuf", "sentencepiece", "tiktoken"}  # transformers imports them to read a tokenizer.model
+    for_tokenizers = {"jinja2", "protobuf", "sentencepiece", "tiktoken"}  # transformers imports them when it needs them
     needed = imported(SERVER | reconciler) - imported(CLIENT) - with_torch | for_tokenizers
     assert required(PROJECT["optional-dependencies"]["server"]) == needed
 

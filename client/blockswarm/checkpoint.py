@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -129,7 +130,7 @@ class Checkpoint:
 
         def is_equal(dtype: torch.dtype) -> bool:
             pairs = zip(*chunks, strict=True)
-            return all(torch.equal(ours.to(dtype).to(tensor.dtype), theirs.cpu()) for ours, theirs in pairs)
+            return all(_same_bytes(ours.to(dtype).to(tensor.dtype), theirs.cpu()) for ours, theirs in pairs)
 
         return any(map(is_equal, dict.fromkeys((stored.dtype, torch.bfloat16, torch.float16))))
 
@@ -221,6 +222,11 @@ class Checkpoint:
     def _under(self, module: str) -> dict[str, Stored]:
         start = f"{module}."
         return {name.removeprefix(start): stored for name, stored in self._inventory.items() if name.startswith(start)}
+
+
+def _same_bytes(one: Tensor, other: Tensor) -> bool:
+    """Quicker than `torch.equal`, which takes 16-bit floats one at a time."""
+    return np.array_equal(one.view(torch.uint8).numpy(), other.view(torch.uint8).numpy())
 
 
 def _text_config(whole: Any) -> Any:

@@ -41,6 +41,7 @@ LAYOUTS = {
     "LMSYS": ({"conversation": CHAT}, CHAT),
     "Alpaca": (ALPACA, CHAT),
     "Alpaca without an input": ({"instruction": QUESTION, "input": "", "output": 5}, CHAT),
+    "Alpaca without an instruction": ({"instruction": "", "input": QUESTION, "output": ANSWER}, CHAT),
     "Alpaca with a history": (ALPACA | {"history": [[QUESTION, ANSWER]], "system": SYSTEM}, BRIEFED + CHAT),
     "Dolly": ({"instruction": "Add them.", "context": "2 and 3", "response": ANSWER}, CHAT),
     "prompt and completion": ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),

@@ -46,6 +46,8 @@ def read_record(record: Record, column: str | None, place: str) -> Document | No
     names = [name for wanted in ([column] if column else COLUMNS) if (name := find_column(record, wanted))]
     name = next((name for name in names if record[name]), None)
     if name is None:
+        if not column and find_column(names, "instruction") and _cell(record, "input", "context"):
+            return _instruction(record, "", place)
         return "" if names else None
     kind, value = name.strip().lower(), record[name]
     if not column and kind in ("instruction", "prompt"):
@@ -119,9 +121,9 @@ def _content(content: Any, place: str) -> str:
     if isinstance(content, list):
         return "\n".join(_content(part, place) for part in content)
     if isinstance(content, dict):
-        if (kind := content.get("type") or "text") not in TEXT_PARTS or not isinstance(content.get("text"), str):
-            raise SwarmError(f"{place} has a content part of the type {kind!r} with no text; only text can be read")
-        content = content["text"]
+        if (kind := content.get("type")) not in TEXT_PARTS and (kind or "text" not in content):
+            raise SwarmError(f"{place} has a content part of the type {kind!r}; only text can be read")
+        content = content.get("text") or ""
     return _text(str(content), place)  # an answer may be a number
 
 

@@ -23,11 +23,15 @@ from blockswarm.native import GenerateOptions, PromptOptions, Request, parse
 from blockswarm.protocol import Lora
 from blockswarm_server.gateway.api import streaming, whole
 from blockswarm_server.gateway.api.choices import Delta, TextChoices
+from blockswarm_server.gateway.api.generation import ECHO_VALUES
 from blockswarm_server.gateway.api.pacing import FREE_ITEMS, Pacer
 from blockswarm_server.gateway.api.uploads import Census, read_fields
 from blockswarm_server.gateway.errors import answer_errors
 from tests.api.gateway import post
+from tests.api.oracle import Oracle
 from tests.api.texts import templated, user
+from tests.support.models import tiny_checkpoint
+from tests.support.swarm import LocalSwarm
 from tests.support.waiting import wait_until
 
 JSON = st.recursive(
@@ -128,6 +132,19 @@ def test_a_large_answer_arrives_whole(running, oracle):
     for choice in json.loads(answer)["choices"]:
         assert choice["text"] == prompt
         assert choice["logprobs"]["token_logprobs"][1:] == approx(oracle.logprobs(tokens[:1], tokens[1:]), abs=1e-3)
+
+
+def test_a_long_prompts_logprobs_come_in_parts_that_all_use_the_long_rope(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    sizes = {"num_hidden_layers": 1, "original_max_position_embeddings": 3200, "max_position_embeddings": 6400}
+    folder = tiny_checkpoint(tmp_path, "phi3", rope_parameters=rope, **sizes)
+    tokens = [3 + at * at % 251 for at in range(3300)]
+    assert ECHO_VALUES // 21 < 3200
+    with LocalSwarm(folder, [(0, 1)]) as running:
+        fields = completion(prompt=tokens, echo=True, logprobs=20, max_tokens=0)[1]
+        [choice] = json.loads(post(running, "/v1/completions", json.dumps(fields))[1])["choices"]
+    expected = Oracle(folder).logprobs(tokens[:1], tokens[1:])
+    assert choice["logprobs"]["token_logprobs"][1:] == approx(expected, abs=1e-3)
 
 
 def test_an_answer_that_grows_past_its_limit_ends(monkeypatch):

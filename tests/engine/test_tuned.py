@@ -1,5 +1,7 @@
 """The compiled path gives the reference's results, and a server that cannot build it still serves."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -85,3 +87,17 @@ def test_formats_that_pack_alike_do_not_share_a_compiled_block(tiny_llama, forma
     model, device = Architecture(Checkpoint(tiny_llama), torch.float32), torch.device("cpu")
     one, other = (Block(model, 0, read_block(model, 0, format, device), cpu, device).kind for format in formats)
     assert one != other
+
+
+def test_experts_in_several_formats_are_compiled_too(tmp_path, monkeypatch):
+    """The builder checks the compiled block against the plain one, and gives up on it if they differ."""
+
+    def half_quantized(architecture, index, format, device):
+        plain, small = (read_block(architecture, index, each, device) for each in ("none", "int8"))
+        return replace(plain, experts=plain.experts[::2] + small.experts[1::2])
+
+    monkeypatch.setattr(builder, "read_block", half_quantized)
+    model = Architecture(Checkpoint(tiny_checkpoint(tmp_path, "mixtral")), torch.float32)
+    maker = builder.Builder(model, "none", torch.device("cpu"), tuned=True)
+    assert maker.block(0).programs
+    assert maker.plain_reason is None

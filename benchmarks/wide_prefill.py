@@ -1,6 +1,7 @@
 """Counts the routes that are lost while one server reads a long prompt, on two random blocks of Llama 3.1 8B's width.
 
 A route is lost when its server is silent for 3 s, so the count shows whether heartbeats go on during a long step.
+On a fast CPU the steps are too short to tell, so run it on one core, and with the AVX2 kernels (see docs/kernels.md).
 """
 
 import time

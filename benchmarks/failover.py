@@ -1,6 +1,6 @@
 """Measures the pause in a stream when a server that it uses is killed, terminated or frozen.
 
-Four float32 servers hold two copies of each half of the model. The text must equal that of an undisturbed run.
+Four servers hold two copies of each half of the model. The text must equal that of an undisturbed run.
 """
 
 import json
@@ -22,7 +22,7 @@ TOKENS = 256
 
 
 def two_copies(model: Model) -> Spec:
-    return cpu_spec(model.name, SERVERS, math.ceil(model.blocks / 2), dtype="float32")
+    return cpu_spec(model.name, SERVERS, math.ceil(model.blocks / 2))
 
 
 def disturb(swarm: RunningSwarm, prompt: Prompt, signal: Signals, hop: int) -> Completion:

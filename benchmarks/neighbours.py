@@ -12,7 +12,7 @@ import time
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 
@@ -83,20 +83,24 @@ def healthz(endpoint: Endpoint) -> float:
     return time.monotonic() - began
 
 
-def memory_mb(processes: list[psutil.Process]) -> float:
-    return sum(process.memory_info().rss for process in processes) / 1e6
+def memory_mb(swarm: RunningSwarm) -> float:
+    """Pages that processes share count for each of them."""
+    total = 0
+    for process in psutil.Process(swarm.up.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # tokenizer workers come and go
+            total += process.memory_info().rss
+    return total / 1e6
 
 
 def measure(swarm: RunningSwarm, model: Model, send: Callable[[], object], cap_mb: float) -> Harm:
     endpoint, arrivals = swarm.endpoint, []
-    processes = psutil.Process(swarm.up.process.pid).children()
 
     def bystander() -> float:
         arrivals.extend(endpoint.complete(model.prompts(1, 32)[0], BYSTANDER_TOKENS).times)
         return 0
 
     def capped_memory() -> float:
-        if (used := memory_mb(processes)) > cap_mb:
+        if (used := memory_mb(swarm)) > cap_mb:
             swarm.up.process.terminate()
             raise SystemExit(f"the swarm took {used:.0f} MB, past the cap")
         return used
@@ -105,7 +109,7 @@ def measure(swarm: RunningSwarm, model: Model, send: Callable[[], object], cap_m
         repeating(bystander, 0),
         repeating(lambda: chat_start(endpoint), 1.0) as chats,
         repeating(lambda: healthz(endpoint), 0.1) as probes,
-        repeating(capped_memory, 0.1) as memory,
+        repeating(capped_memory, 0.2) as memory,
     ):
         time.sleep(CALM_SECONDS)
         began, outcome = time.monotonic(), "served"

@@ -1,6 +1,6 @@
 """Kills a server every 15 s under load, and checks that nothing is lost or leaks.
 
-Every float32 answer must equal the undisturbed one, and all cache must be free at the end. One server is spared, so
+Every answer must equal the undisturbed one, and all cache must be free at the end. One server is spared, so
 that its memory, and the gateway's, can be followed from start to end.
 """
 

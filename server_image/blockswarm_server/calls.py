@@ -47,6 +47,12 @@ class Reply(Message, frozen=True):
     outcome: Result | Failure
 
 
+class KeepAlive(Message, frozen=True):
+    """Goes from a gateway to each server of a route whose work waits at one of them, so that none takes it for idle."""
+
+    session: int
+
+
 class Release(Message, frozen=True):
     """Goes from a gateway to each server of a route. With no `sequences` it ends the session, and its later calls."""
 

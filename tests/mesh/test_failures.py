@@ -21,10 +21,11 @@ from blockswarm.errors import SwarmError
 from blockswarm.protocol import Hidden, Span
 from blockswarm.session import Session
 from blockswarm_operator.control import Load, Speed
-from blockswarm_server.calls import Call, Release
+from blockswarm_server.calls import Call
 from blockswarm_server.mesh.discovery import Discovery
 from blockswarm_server.mesh.member import Member
-from blockswarm_server.mesh.messages import GATEWAY_PATH, PROTOCOL, SERVER_PATIENCE_SECONDS, Begin, Status
+from blockswarm_server.mesh.messages import GATEWAY_PATH, PROTOCOL, SERVER_PATIENCE_SECONDS, Status
+from blockswarm_server.server.shell import Incoming
 from tests.mesh.clients import PROMPT, Writer, until
 from tests.support.swarm import PATIENCE, LocalSwarm, free_port, replace_file
 
@@ -76,7 +77,7 @@ async def faulty_server(swarm, span, path=GATEWAY_PATH):
                 request.transport.write(b"\x82\x7e\x10\x00half of a reply")
                 request.transport.close()
 
-        await link.serve(socket, wire.Parser(Call | Release | Begin), receive, patience=PATIENCE)
+        await link.serve(socket, wire.Parser(Incoming), receive, patience=PATIENCE)
         return socket
 
     async with member.listen(member.settings.port, [web.get(path, serve)], member.keyring.listening()):
@@ -235,5 +236,5 @@ async def test_the_swarm_forms_again_when_all_gateways_are_killed(swarm, connect
         assert await writer.write(7) == expected
     await asyncio.to_thread(swarm.settle)
     await until(swarm, cache_is_free)
-    assert len(daemons) == 2
+    assert len(daemons) == 4  # each gateway's DHT and tokenizer
     await until(swarm, lambda _: not any(d.is_running() and d.status() != psutil.STATUS_ZOMBIE for d in daemons))

@@ -15,9 +15,10 @@ from benchmarks.swarm import cache_is_free
 from blockswarm import AsyncSwarm, wire
 from blockswarm.arrays import Array
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import Install, Logits, Lora, Reuse, RouteRequest, Sample, Sampling, Step
+from blockswarm.protocol import Install, Logits, Lora, Reuse, RouteRequest, Sample, Sampling, Span, Step
 from blockswarm.relayed import RELAY_PATH, Answer, Open, Run
 from blockswarm.session import Session
+from blockswarm_server.engine.cache_manager import IDLE_SECONDS
 from blockswarm_server.gateway.fleet import MAX_ROUTES
 from blockswarm_server.mesh.keyring import Keyring
 from blockswarm_server.mesh.messages import GATEWAY_PATH, SEED_PATH
@@ -257,6 +258,23 @@ async def test_a_request_outwaits_its_timeout_behind_one_that_makes_progress(swa
             assert not waiting.done()
             holder.close()
             assert (await waiting, patient.failovers, holder.failovers) == (expected, 0, 0)
+
+
+async def test_a_session_that_waits_at_one_server_keeps_its_cache_at_the_others(swarm, connection, expected):
+    await until(swarm, cache_is_free)
+    with Session(connection, blocks=Span(3, 6), expected=CACHE_TOKENS) as holder:
+        held, state = holder.sequence(), Array.of(torch.zeros(1, 64))
+        await held.append(state)
+        with Writer(connection) as patient, Session(connection, blocks=Span(0, 3), expected=CACHE_TOKENS) as newcomer:
+            waiting = asyncio.gather(patient.write(12), newcomer.sequence().append(Array.of_tokens([5])))
+            for _ in range(int(IDLE_SECONDS) + 2):
+                await asyncio.sleep(1)
+                await held.append(state)
+            holder.close()
+            await until(swarm, lambda _: len(patient.tokens) == 12)
+            assert (patient.tokens, patient.failovers) == (expected, 0)
+            patient.close()
+            await waiting
 
 
 async def test_past_the_limit_of_open_routes_comes_a_refusal(swarm, connection, http):

@@ -7,6 +7,7 @@ only while there is something to load: OpenMP stops spinning, and so slows down,
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -74,6 +75,10 @@ class Engine:
     def release(self, release: Release) -> None:
         if loader := self._loader:
             loader.worker.post(partial(loader.worker.release, release))
+
+    def keep_alive(self, session: int) -> None:
+        if loader := self._loader:
+            loader.worker.post(lambda: loader.worker.scheduler.keep_alive(session, time.monotonic()))
 
     def release_origin(self, origin: str) -> None:
         if loader := self._loader:

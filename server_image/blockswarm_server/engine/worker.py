@@ -126,7 +126,6 @@ class Worker:
             self.scheduler.end(release.session, Failure("the session is closed", "lost"))
         else:
             self.scheduler.release(release.session, release.sequences)
-            self.scheduler.keep_alive(release.session, time.monotonic())
 
     def end_sessions(self, chosen: Callable[[Session], bool], why: str) -> None:
         for session in [session for session in self.scheduler.sessions.values() if chosen(session)]:

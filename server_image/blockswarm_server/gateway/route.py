@@ -30,7 +30,7 @@ from blockswarm.protocol import (
     Step,
     Work,
 )
-from blockswarm_server.calls import Call, Release, Reply, with_logit_bias
+from blockswarm_server.calls import Call, KeepAlive, Release, Reply, with_logit_bias
 from blockswarm_server.gateway.catalog import Choice
 from blockswarm_server.gateway.lead import Lead, promised
 from blockswarm_server.gateway.metrics import Metrics
@@ -201,10 +201,7 @@ class ServerRoute:
             batch.done(failure if batch is culprit else self._lost)
 
     def sweep(self, now: float) -> None:
-        """Enforces timeouts, and lets a draining server go when this route is idle.
-
-        Work that waits at one server leaves the others with none, so they are told that the session is not idle.
-        """
+        """Enforces timeouts, keeps a waiting session alive, and lets a draining server go when this route is idle."""
         if not self._batches:
             if self.leaving:
                 self.lose(self.leaving)
@@ -217,7 +214,7 @@ class ServerRoute:
                 return
         if now > max(next(iter(self._batches)).began, self._kept_alive) + KEEP_ALIVE_SECONDS:
             self._kept_alive = now
-            self._tell_servers(Release(self._session, []))
+            self._tell_servers(KeepAlive(self._session))
 
     def _start(self, batch: _Batch) -> None:
         lookups: list[Lookup] = []
@@ -319,6 +316,6 @@ class ServerRoute:
             self._latency, self._last_token = self._exchange.metrics.between_tokens, now
         batch.done(batch.results)
 
-    def _tell_servers(self, release: Release) -> None:
+    def _tell_servers(self, message: Release | KeepAlive) -> None:
         for link in self._links:
-            link.send(release)
+            link.send(message)

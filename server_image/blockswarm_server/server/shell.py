@@ -19,13 +19,15 @@ from blockswarm import wire
 from blockswarm.errors import SwarmError
 from blockswarm.protocol import Failure, Message, Result, Work
 from blockswarm_operator.control import EngineSettings, Report
-from blockswarm_server.calls import Call, Release, Reply
+from blockswarm_server.calls import Call, KeepAlive, Release, Reply
 from blockswarm_server.engine.engine import Engine
 from blockswarm_server.mesh import messages
 from blockswarm_server.mesh.member import Member, packed
 from blockswarm_server.mesh.messages import GATEWAY_PATIENCE_SECONDS, Begin, Broken, Files, Status, loggable
 
 log = logging.getLogger(__name__)
+
+Incoming = Call | Release | KeepAlive | Begin
 
 
 class Shell:
@@ -35,7 +37,7 @@ class Shell:
         self.gateways: dict[str, wire.Link] = {}  # by incarnation
         self.draining = False
         self._member = member
-        self._parser: wire.Parser[Call | Release | Begin] = wire.Parser(Call | Release | Begin)
+        self._parser: wire.Parser[Incoming] = wire.Parser(Incoming)
         self._routes: dict[int, Begin] = {}  # by session, until it fails or ends
         self._hops: dict[str, wire.Link] = {}  # by address
         self._hop_tasks: set[asyncio.Task[None]] = set()
@@ -106,7 +108,7 @@ class Shell:
             self.engine.release_origin(origin)
             self._routes = {session: route for session, route in self._routes.items() if route.origin != origin}
 
-    def _receive(self, received: list[Call | Release | Begin]) -> None:
+    def _receive(self, received: list[Incoming]) -> None:
         calls = []
         for message in received:
             if isinstance(message, Call):
@@ -116,6 +118,9 @@ class Shell:
             if isinstance(message, Begin):
                 self._routes[message.session] = message
                 log.info("%s runs blocks %s here", message.label, message.span)
+                continue
+            if isinstance(message, KeepAlive):
+                self.engine.keep_alive(message.session)
                 continue
             if message.sequences is None:
                 self._routes.pop(message.session, None)

@@ -27,6 +27,7 @@ from benchmarks.workloads import SHORT_PROMPT, WORKLOADS, Figure, System
 
 OURS = "blockswarm, 2 servers"
 UNSPLIT = "blockswarm, 1 server"
+BASELINE = "blockswarm, the baseline"
 LIMIT = "the host's limit"
 PEERS = ["petals", "petals-all-cores", "llamacpp-rpc", "llamacpp-rpc-tuned", "llamacpp", "transformers"]
 ROWS = [*WORKLOADS, "splitting", "start"]
@@ -48,6 +49,7 @@ def parse_arguments() -> Namespace:
     parser.add_argument("--model", default=DEFAULT, help="a Llama-family model with SmolLM2's tokenizer")
     parser.add_argument("--quantization", default="none", choices=llamacpp.FORMATS, help="for us and llama.cpp")
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--baseline", metavar="PYTHON", help="also time the swarm of another checkout's environment")
     parser.add_argument("--rows", nargs="+", default=DEFAULT_ROWS, choices=ROWS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="write the JSON here, and not after the table")
@@ -147,7 +149,12 @@ def main() -> None:
     rows = {*args.rows, "one-stream"} if "splitting" in args.rows else set(args.rows)
     model = Model.load(args.model)
     install.prepare(model, args.peers)
-    samples = measure(entrants(model, args.quantization, args.peers, rows), model, args.quantization, args.rounds)
+    field = entrants(model, args.quantization, args.peers, rows)
+    if args.baseline:
+        field.append(
+            Entrant(BASELINE, partial(ours.start, model, args.quantization, 2, args.baseline), frozenset(rows))
+        )
+    samples = measure(field, model, args.quantization, args.rounds)
 
     result = {"model": model.name, "quantization": args.quantization, "rows": summarize(samples)}
     print(f"\n{model.name}, quantization {args.quantization}\n")

@@ -1,6 +1,7 @@
 """blockswarm as a system under test. Generation goes through the HTTP API, and tuning through the client library."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -9,7 +10,7 @@ import blockswarm
 from benchmarks.library import Tuner
 from benchmarks.load import Endpoint, Prompt
 from benchmarks.model import Model
-from benchmarks.swarm import cpu_spec, running_swarm
+from benchmarks.swarm import cpu_spec, started_swarm
 from benchmarks.workloads import TUNED_PROMPT, Arrivals, concurrently
 
 
@@ -33,8 +34,12 @@ class Blockswarm:
 
 
 @contextmanager
-def start(model: Model, quantization: str, servers: int) -> Iterator[Blockswarm]:
+def start(model: Model, quantization: str, servers: int, python: str = sys.executable) -> Iterator[Blockswarm]:
     span = math.ceil(model.blocks / servers)
     spec = cpu_spec(model.name, servers, span, dtype="bfloat16", quantization={"type": quantization})
-    with running_swarm(spec) as running, blockswarm.Swarm(running.endpoint.url, running.endpoint.token) as swarm:
+    with (
+        started_swarm(spec, python) as running,
+        blockswarm.Swarm(running.endpoint.url, running.endpoint.token) as swarm,
+    ):
+        running.settle(servers)
         yield Blockswarm(model, running.endpoint, swarm)

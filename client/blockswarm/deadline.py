@@ -8,22 +8,27 @@ from blockswarm.errors import SwarmError
 TIMEOUT = 120.0  # seconds, unless the caller says otherwise
 FIRST_PAUSE = 0.02
 LONGEST_PAUSE = 1.0
+RENEWING_FAULTS = 3  # more in a row suggest that the request itself causes them
 
 
 class Deadline:
-    __slots__ = ("_end", "_pause", "timeout")
+    __slots__ = ("_end", "_faults", "_pause", "timeout")
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self._end = monotonic() + timeout
         self._pause = 0.0
+        self._faults = 0
 
     @property
     def left(self) -> float:
         return max(0.0, self._end - monotonic())
 
-    def extend(self, seconds: float) -> None:
-        self._end += seconds
+    def renew(self, is_fault: bool) -> None:
+        """Starts again when a route is lost, since the wait on that route was spent on a swarm that made progress."""
+        self._faults += is_fault
+        if not is_fault or self._faults <= RENEWING_FAULTS:
+            self._end = monotonic() + self.timeout
 
     async def back_off(self, error: SwarmError) -> None:
         """Returns when another attempt is due: at once after the first loss, then ever later.
@@ -35,4 +40,4 @@ class Deadline:
         if self._pause >= self.left:
             raise SwarmError(f"gave up after {self.timeout:g} s: {error}", "timeout") from error
         await asyncio.sleep(self._pause)
-        self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE)
+        self._pause = min(max(2 * self._pause, FIRST_PAUSE), LONGEST_PAUSE, self.timeout / 2)

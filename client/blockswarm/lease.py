@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from blockswarm.deadline import Deadline
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import Result, Route, RouteRequest, Transport, Work
+from blockswarm.protocol import EVICTED, Result, Route, RouteRequest, Transport, Work
 
 
 class Lease:
@@ -43,19 +43,17 @@ class Lease:
             raise SwarmError("the session is closed")
 
     async def run(self, route: Route, works: Sequence[Work], deadline: Deadline) -> list[Result]:
-        """The route times its own wait, which is as long as the queue before it, so the deadline stands still."""
-        began = monotonic()
+        """The route gets the whole timeout, because it counts only the time in which the swarm makes no progress."""
         try:
             return await route.run(works, deadline.timeout)
         except BaseException as error:  # a cancellation too: nobody knows which work ran
+            deadline.renew(is_fault=str(error) != EVICTED)
             if route is self.route:
                 self.failovers += isinstance(error, SwarmError) and error.code == "lost"
                 self.give_up()
             elif isinstance(error, SwarmError):
                 raise SwarmError(str(error), "lost") from error  # another call's failure ended the route
             raise
-        finally:
-            deadline.extend(monotonic() - began)
 
     def give_up(self) -> None:
         route, self.route = self.route, None

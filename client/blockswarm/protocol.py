@@ -16,6 +16,7 @@ from blockswarm.errors import Code
 STEP_TOKENS = 256  # the most inputs in one step; longer ones go as several steps, which the servers pipeline
 PAGE_TOKENS = 16  # tokens in a page of KV cache, and so the grain of the prefix cache
 MAX_TOP = 20  # the most alternatives whose log-probabilities come back for a position
+EVICTED = "the session's KV cache went to other requests"  # the message of the one loss that is no fault
 
 Count = Annotated[int, Meta(ge=0)]
 
@@ -255,7 +256,7 @@ class Route(Protocol):
     async def run(self, works: Sequence[Work], timeout: float) -> list[Result]:
         """Sends all the work at once and returns the results in order. Calls may overlap.
 
-        It waits for as long as the route's servers make progress, on this work or any other, and fails once they have
+        It waits for as long as the swarm's servers make progress, on this work or any other, and fails once they have
         made none for `timeout` seconds.
 
         After a `SwarmError` the route's state is unknown: close it. If the code is "lost", replay on a new one.

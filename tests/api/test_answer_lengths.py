@@ -11,11 +11,10 @@ def after(length, reason):
 
 
 def test_a_large_limit_reserves_only_what_answers_use():
-    assert AnswerLengths().expect(32000, ignores_eos=False) == FIRST_GUESS
-    assert [after(60, "stop").expect(limit, ignores_eos=False) for limit in (32000, 20)] == [60, 20]
-    assert after(60, "stop").expect(32000, ignores_eos=True) == 32000
+    assert AnswerLengths().expect(32000) == FIRST_GUESS
+    assert [after(60, "stop").expect(limit) for limit in (32000, 20)] == [60, 20]
 
 
 def test_answers_that_were_cut_off_only_raise_the_expectation():
-    assert after(16, "length").expect(400, ignores_eos=False) == 400
-    assert after(3000, "length").expect(4000, ignores_eos=False) == 4000
+    assert after(16, "length").expect(400) == 400
+    assert after(3000, "length").expect(4000) == 4000

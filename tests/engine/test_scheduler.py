@@ -13,8 +13,8 @@ from blockswarm.protocol import PAGE_TOKENS, Failure, LogitBias, Reuse, Sample, 
 from blockswarm_server.calls import Call, Hop
 from blockswarm_server.engine.cache_manager import IDLE_SECONDS
 from blockswarm_server.engine.pages import Pages
-from blockswarm_server.engine.quota import PERIOD_SECONDS
-from blockswarm_server.engine.scheduler import DECODING_SECONDS, LIGHT_TOKENS, Scheduler
+from blockswarm_server.engine.quota import PERIOD_SECONDS, Quota
+from blockswarm_server.engine.scheduler import LIGHT_TOKENS, TRIP_SECONDS, Scheduler
 
 CLOSED = Failure("closed", "lost")
 
@@ -80,6 +80,29 @@ def test_a_stream_waits_before_its_first_token_until_there_is_room_for_its_answe
     assert [call.session for call, _ in queue.outcomes] == [2]
 
 
+def test_a_short_answer_starts_in_pages_that_a_long_one_will_not_reach_before_it_ends():
+    queue = scheduler(2048)
+    run(queue, call(1, step(0, 8), expected=2048))
+    assert run(queue, call(2, step(0, 40), expected=300), call(3, step(0, 40), expected=1500)) == [2]
+
+
+def test_a_replay_may_overwrite_a_cached_prefix_that_fills_most_of_the_cache():
+    """The first server of a new route has found it, and a later one has not."""
+    queue, keys = scheduler(256), [bytes([page]) for page in range(12)]
+    run(queue, call(1, step(0, 192, page_keys=keys)))
+    queue.end(1, CLOSED)
+    assert run(queue, call(2, Reuse(0, keys)), call(2, step(0, 200))) == [2]
+
+
+def test_a_younger_sessions_forks_leave_an_older_stream_room_to_grow():
+    queue = scheduler(512)
+    run(queue, call(1, step(0, 16), expected=160), call(2, step(0, 16)))
+    assert len(run(queue, *(call(2, step(16, 3, fork, parent=0)) for fork in range(1, 40)))) == 32 - 10 - 1
+    for position in range(16, 160, 16):
+        assert run(queue, call(1, step(position, 16))) == [1]
+    assert not failures(queue)
+
+
 def test_a_shared_prefix_counts_once_towards_admission():
     queue, keys = scheduler(160), [bytes([page]) for page in range(6)]
     run(queue, call(1, step(0, 96, page_keys=keys), expected=112))
@@ -111,7 +134,7 @@ def test_a_long_prompt_delays_a_decoding_session_by_one_chunk():
     assert run(queue, call(1, step(9, 1))) == [1]
     assert run(queue, call(1, step(10, 1)), call(3, step(0, 100))) == [1, 2]
     assert run(queue, call(1, step(11, 1))) == [1, 3]
-    assert run(queue, now=DECODING_SECONDS) == [2, 2]
+    assert run(queue, now=TRIP_SECONDS) == [2, 2]
 
 
 def test_long_prompts_finish_oldest_first_and_a_later_short_one_does_not_wait_for_them():
@@ -138,7 +161,8 @@ def play(work, row_seconds, bystander=True):
     queue, now, rows = scheduler(1 << 20), 0.0, Counter()
     for one in [call(1, step(0, 1))] * bystander + work:
         queue.submit(one, now)
-    while now < 20 * PERIOD_SECONDS:
+    queue.quota.observe_light(0.005 + row_seconds)
+    while now < 4 * PERIOD_SECONDS:
         batch = queue.next_batch(now, now)
         now += (took := 0.005 + row_seconds * batch.rows)
         queue.charge(batch, took)
@@ -164,9 +188,33 @@ def test_heavy_work_and_a_stream_get_about_half_of_the_time_each(name):
     assert shared.total() > 0.4 * play(HEAVY[name], 4e-4, bystander=False).total()
 
 
+def test_batches_that_are_longer_than_a_period_lengthen_it():
+    quota = Quota()
+    assert quota.is_open(64.0, share=0.5)
+    quota.charge(3.0)
+    assert [quota.is_open(at, share=0.5) for at in (67.0, 70.0, 79.0, 80.0)] == [True, False, False, True]
+
+
 def test_heavy_work_that_hardly_slows_a_stream_is_not_held_back():
-    work = HEAVY["many choices"]  # it pauses in the first period, before a light batch has been timed
+    work = HEAVY["many choices"]
     assert play(work, 2e-5)[2] > 0.95 * play(work, 2e-5, bystander=False)[2]
+
+
+def test_a_stream_whose_token_is_slow_to_return_stays_protected_until_it_is_idle():
+    queue = scheduler(65536)
+    run(queue, call(1, step(0, 1)), *chunks(2, 8192))
+    for now in range(1, 7):
+        queue.keep_alive(1, now)
+        assert run(queue, now=now + 0.9) == [2]
+    assert run(queue, now=6.1 + TRIP_SECONDS) == [2, 2]
+
+
+def test_a_wide_request_advances_where_narrow_ones_fill_every_batch():
+    queue = scheduler(8192)
+    queue.cost = lambda rows: rows
+    narrow = [call(session, step(0, 1), hops=3) for session in range(20, 80)]
+    wide = [call(session, step(0, 1), hops=3, request=1) for session in range(1, 11)]
+    assert 1 in run(queue, *narrow, *wide)
 
 
 def test_a_logit_bias_holds_for_the_sessions_later_samples_alone():

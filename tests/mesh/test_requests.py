@@ -8,6 +8,7 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
+from peft import LoraConfig
 
 from benchmarks.swarm import cache_is_free
 from blockswarm import Swarm
@@ -80,6 +81,16 @@ async def test_streams_that_overfill_the_cache_wait_for_their_start_and_none_is_
 
     assert await asyncio.gather(*map(complete, range(9))) == [200] * 9
     assert len([line for line in lines(swarm.gateways[0], "crowd") if " is server-" in line]) == 9
+
+
+def test_answers_with_the_callers_adapter_take_turns_where_they_would_overfill_their_route(swarm):
+    with Swarm(swarm.url, swarm.token) as client:
+        adapter = client.new_adapter(LoraConfig(r=2, target_modules=["q_proj"]))
+        options = {"max_new_tokens": 420, "logit_bias": {5: 100}}
+        for _ in range(50):  # teaches the gateway that answers are short
+            client.generate([[7]], logit_bias={2: 100})
+        answers = client.generate([[7], [8]], adapter=adapter, **options)
+    assert [len(answer.tokens) for [answer] in answers] == [420, 420]
 
 
 async def test_a_reader_that_has_stopped_holds_up_nobody(swarm, http):

@@ -7,8 +7,9 @@ import zlib
 import pytest
 
 from blockswarm.arrays import Array
+from blockswarm.deadline import RENEWING_FAULTS
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import STEP_TOKENS, ModelInfo, Pin, Result, Sample, Sampling, Score
+from blockswarm.protocol import EVICTED, STEP_TOKENS, ModelInfo, Pin, Result, Sample, Sampling, Score
 from blockswarm.session import Append, Session
 
 PIN = Pin(ModelInfo("tiny", "abc", "float32", "none", 2, 4, 100, 4096), None)
@@ -167,6 +168,18 @@ async def test_a_route_that_is_lost_after_a_long_wait_is_replayed_with_room_to_g
         swarm.lose_once()
         await sequence.append(ids([2] * more))
     assert [request.expected for request in swarm.requests] == [15, 50, 100]
+
+
+async def test_evictions_never_use_up_the_timeout_and_repeated_faults_do():
+    losses = iter([SwarmError(EVICTED, "lost")] * 12)
+    swarm = ListSwarm(lambda: next(losses, None))
+    swarm.delay = 0.06
+    await Session(swarm, timeout=0.05).sequence().append(ids([1]))
+    assert len(swarm.routes) == 13
+    swarm.fail = lambda: SwarmError("a server ran out of memory", "lost")
+    with pytest.raises(SwarmError, match="gave up"):
+        await Session(swarm, timeout=0.05).sequence().append(ids([1]))
+    assert len(swarm.routes) == 13 + RENEWING_FAULTS + 1
 
 
 async def test_a_refusal_is_not_retried():

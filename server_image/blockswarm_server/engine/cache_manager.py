@@ -1,13 +1,14 @@
 """Gives sessions their pages of KV cache: admission, growth, sharing and eviction. It touches no tensor.
 
-A session is *admitted* when there are pages for the length that it is expected to reach, beside those reserved for the
-sessions before it. With 2,048 tokens of cache and two streams that expect 1,900 each, the second thus waits before its
-first token, and not in the middle of its answer.
+A session is *admitted* when there are pages for the length that it is expected to reach, beside those that older
+sessions will fill by then. With 2,048 tokens of cache and two streams that expect to grow from 900 to 1,900, the second
+waits before its first token, and not in the middle of its answer. A chat that expects 100 tokens starts at once.
 
 An expectation can be too low. When pages run out, a session takes those of idle sessions and then of younger ones,
 which replay. Age is the same on every server of a route, so the oldest always advances and nothing deadlocks.
 """
 
+from collections import Counter
 from collections.abc import Callable
 
 from blockswarm.errors import SwarmError
@@ -16,6 +17,7 @@ from blockswarm_server.engine.pages import Pages
 from blockswarm_server.engine.sessions import Sequence, Session
 
 IDLE_SECONDS = 5.0
+HEADROOM_PAGES = 16  # of each older session's reservation, which a younger one's further sequences leave free
 
 
 class CacheManager:
@@ -36,9 +38,8 @@ class CacheManager:
         total = min(max(known, pages_for(session.expected)), self._pages.count)
         needed = total - sum(map(self._pages.is_held, found))
         if self._pages.free < needed + self._reserved:
-            victims = self._victims(session, now)
-            kept = self._reserved - sum(victim.reserved for victim in victims)
-            if not self._make_room(needed + kept, victims, batch):
+            growth = total - known + 1  # streams grow at one pace, so no other grows by more while this one runs
+            if not self._make_room(session, needed, growth, batch, now):
                 return False
         self.admitted[session] = None
         self._reserve(session, max(1, total))
@@ -79,10 +80,13 @@ class CacheManager:
         first = position // PAGE_TOKENS
         copied = first < len(kept) and not (own and self._pages.is_writable(kept[first]))
         cropped = own.pages[len(kept) :] if own else []
-        needed = max(0, pages_for(extent) - len(kept)) + copied - sum(map(self._pages.is_writable, cropped))
-        if needed > self._pages.free:
-            self._check_fits(needed + len(set(_held(session))))
-            if not self._make_room(needed, self._victims(session, now), batch):
+        taken = max(0, pages_for(extent) - len(kept)) + copied
+        needed = taken - self._pages.freed_by(cropped) if cropped else taken
+        is_further = not own and bool(session.sequences)  # its admission has counted on one sequence
+        if needed > self._pages.free - self._reserved * is_further:
+            if needed > self._pages.free:
+                self._check_fits(taken + len(Counter(_held(session)) - Counter(cropped)))
+            if not self._make_room(session, needed, HEADROOM_PAGES * is_further, batch, now):
                 return None
         self._pages.release(cropped)
         if not own:
@@ -121,22 +125,27 @@ class CacheManager:
             size = self._pages.count * PAGE_TOKENS
             raise SwarmError(f"the request needs more than a server's KV cache, which holds {size} tokens", "too_large")
 
-    def _victims(self, session: Session, now: float) -> list[Session]:
-        """Those whose pages a session may take, in order: the longest idle first, and then the youngest."""
+    def _make_room(self, session: Session, needed: int, growth: int, batch: int, now: float) -> bool:
+        """Evicts until `needed` pages are free and each older session can grow by `growth`, or else evicts nobody.
 
-        def is_idle(other: Session) -> bool:
-            return not other.queue and now - other.active > IDLE_SECONDS
-
-        victims = [other for other in self.admitted if is_idle(other) or other.since > session.since]
-        return sorted(victims, key=lambda other: (0, other.active) if is_idle(other) else (1, -other.since))
-
-    def _make_room(self, wanted: int, victims: list[Session], batch: int) -> bool:
-        """Evicts until `wanted` pages are free, or evicts nobody if that cannot be."""
+        The longest idle sessions go first, and then the youngest.
+        """
+        idle, younger = [], []
+        for other in self.admitted:
+            if not other.queue and now - other.active > IDLE_SECONDS:
+                idle.append(other)
+            elif other.since > session.since:
+                younger.append(other)
+            elif other is not session:
+                needed += min(other.reserved, growth)
+        if needed <= self._pages.free:
+            return True
+        victims = sorted(idle, key=lambda other: other.active) + sorted(younger, key=lambda other: -other.since)
         victims = [victim for victim in victims if victim.sequences and victim.batch != batch]
-        if self._pages.free + self._pages.freed_by(page for victim in victims for page in _held(victim)) < wanted:
+        if self._pages.free + self._pages.freed_by(page for victim in victims for page in _held(victim)) < needed:
             return False
         for victim in victims:
-            if self._pages.free < wanted:
+            if self._pages.free < needed:
                 self._evict(victim)
         return True
 

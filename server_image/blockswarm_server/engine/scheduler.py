@@ -21,7 +21,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from blockswarm.errors import SwarmError
-from blockswarm.protocol import PAGE_TOKENS, Backward, Failure, Forward, Result, Reuse, Sample, Step, Work
+from blockswarm.protocol import EVICTED, PAGE_TOKENS, Backward, Failure, Forward, Result, Reuse, Sample, Step, Work
 from blockswarm_server.calls import Call, with_logit_bias
 from blockswarm_server.engine.cache_manager import CacheManager
 from blockswarm_server.engine.pages import Pages
@@ -31,7 +31,9 @@ from blockswarm_server.engine.sessions import Request, Session
 SHORT_STEP = 16  # tokens; a decoded token, a draft, a short candidate
 NARROW_SEQUENCES = 8  # a request with more is wide
 LIGHT_TOKENS = 2048
-DECODING_SECONDS = 1.0  # after a short step, another is expected for so long
+DECODING_SECONDS = 1.0  # a decode step is expected for so long after a request's admission, or after its end
+TRIP_SECONDS = 3.0  # and for so long after another, or after a keep-alive; those come once a second
+RETRY_SECONDS = 0.05  # between attempts to admit the same session, unless pages are released
 CUT_GAIN = 1.3  # how much sooner a smaller batch must end, since each reads the weights again
 REMEMBERED_ENDS = 65536
 
@@ -71,8 +73,9 @@ class Scheduler:
         self._unadmitted: list[tuple[float, int]] = []  # a heap of the ages and ids of sessions that wait for pages
         self._ended: OrderedDict[int, str] = OrderedDict()
         self._batch = 0
-        self._decoders: dict[Request, float] = {}  # narrow requests, by their last short step or their admission
-        self._decoded = -inf  # when the last such step ran; a caller whose request has ended often sends another
+        self._decoders: dict[Request, float] = {}  # until when a decode step is expected of each narrow request
+        self._decoded = -inf  # when one last decoded
+        self._next_admission = -inf
         self._oldest_leads = True  # in the next batch's long steps
         self._has_quota = True
 
@@ -101,10 +104,13 @@ class Scheduler:
     def keep_alive(self, id: int, now: float) -> None:
         if session := self.sessions.get(id):
             session.active = now
+            if session.is_decoding:
+                self._note_decoding(session, now)
 
     def release(self, id: int, sequences: list[int]) -> None:
         if session := self.sessions.get(id):
             self._cache.release(session, sequences)
+            self._next_admission = -inf
 
     def end(self, id: int, failure: Failure) -> None:
         """Frees a session's pages and fails its calls, those still on their way too."""
@@ -116,6 +122,7 @@ class Scheduler:
             self.outcomes += [(call, failure) for call in session.queue]
             session.queue.clear()
             self._cache.free(session)
+            self._next_admission = -inf
             session.request.sessions -= 1
             if not session.request.sessions:
                 del self._requests[session.request.id]
@@ -142,6 +149,10 @@ class Scheduler:
     def may_train(self) -> bool:
         return self._has_quota or not self._decoders
 
+    @property
+    def has_decoders(self) -> bool:
+        return bool(self._decoders)
+
     def charge(self, batch: Batch, seconds: float) -> None:
         if batch.is_charged:
             self.quota.charge(seconds)
@@ -167,28 +178,33 @@ class Scheduler:
         request.is_wide = True
         self._decoders.pop(request, None)
 
-    def _expect_decoding(self, request: Request, now: float) -> None:
-        if not request.is_wide:
-            self._decoders.pop(request, None)
-            self._decoders[request] = now
+    def _note_decoding(self, session: Session, now: float) -> None:
+        if not session.request.is_wide:
+            self._decoded, self._decoders[session.request] = now, now + TRIP_SECONDS
+
+    def _others_decode(self, now: float) -> bool:
+        """A caller whose request has just ended often sends another."""
+        return now < self._decoded + (TRIP_SECONDS if self._decoders else DECODING_SECONDS)
 
     def _line_up(self, session: Session) -> None:
         """Puts a session at the back of the line that its next call belongs in."""
-        if session.reserved or not isinstance(session.queue[0].work, Step | Reuse):
+        if session in self._cache.admitted or not isinstance(session.queue[0].work, Step | Reuse):
             self._waiting[session.id] = session
         else:
             heappush(self._unadmitted, (session.since, session.id))
+            self._next_admission = -inf
 
     def _evict(self, session: Session) -> None:
-        self.end(session.id, Failure("the session's KV cache went to other requests", "lost"))
+        self.end(session.id, Failure(EVICTED, "lost"))
 
     def _admit(self, now: float) -> None:
-        while self._unadmitted:
+        while self._unadmitted and now >= self._next_admission:
             if session := self.sessions.get(self._unadmitted[0][1]):
                 call = session.queue[0]
                 assert isinstance(call.work, Step | Reuse)
                 try:
                     if not self._cache.admit(session, call.work, self._batch, now):
+                        self._next_admission = now + RETRY_SECONDS
                         return
                 except SwarmError as error:
                     self.end(session.id, Failure(str(error), error.code))
@@ -196,17 +212,21 @@ class Scheduler:
                 if isinstance(call.work, Reuse):  # at once, since the admission has counted on the pages that it finds
                     self._reuse(session, session.queue.popleft(), call.work)
                 session.active = now
-                self._expect_decoding(session.request, now)
+                if not session.request.is_wide:
+                    self._decoders.setdefault(session.request, now + DECODING_SECONDS)
                 if session.queue:
                     self._line_up(session)
             heappop(self._unadmitted)
 
     def _review_quota(self, now: float, wall_time: float) -> None:
-        """Wide requests count as one claimant, so that no number of them takes over half of the time."""
-        while self._decoders and now > self._decoders[request := next(iter(self._decoders))] + DECODING_SECONDS:
-            del self._decoders[request]
+        """Each request with heavy work gets as much time as the decode steps, which all share their batches.
+
+        Wide requests count as one, so that no number of them takes over half of the time.
+        """
+        self._decoders = {request: until for request, until in self._decoders.items() if now <= until}
         heavy = {None if s.request.is_wide else s.request for s in self._waiting.values() if _is_heavy(s)}
-        self._has_quota = self.quota.is_left(wall_time, max(1, len(heavy)))
+        count = max(1, len(heavy))
+        self._has_quota = self.quota.is_open(wall_time, share=count / (count + 1))
 
     def _is_charged(self, session: Session) -> bool:
         return _is_heavy(session) and len(self._decoders) > (session.request in self._decoders)
@@ -220,7 +240,8 @@ class Scheduler:
         for session in short:
             if len(batch.steps) < most and not session.request.is_wide:
                 self._serve(session, batch, self._max_rows, now)
-        budget = batch.rows + self._chunk_rows if now < self._decoded + DECODING_SECONDS else self._max_rows
+        budget = batch.rows + self._chunk_rows if self._others_decode(now) else self._max_rows
+        most = max(most, len(batch.steps) + 1)  # so that wide requests advance, however many narrow ones there are
         for session in short:
             if session.request.is_wide and (len(batch.steps) < most or session.batch == self._batch):
                 self._serve(session, batch, budget, now)
@@ -234,7 +255,7 @@ class Scheduler:
         ]
         if not long:
             return
-        others_decode = now < self._decoded + DECODING_SECONDS and len(self.sessions) > 1
+        others_decode = self._others_decode(now) and len(self.sessions) > 1
         budget, before = batch.rows + self._chunk_rows if has_short or others_decode else self._max_rows, batch.rows
         for session in sorted(long, key=_age if self._oldest_leads else _size):
             self._serve(session, batch, budget, now)
@@ -256,8 +277,8 @@ class Scheduler:
                     if isinstance(call.work, Forward | Backward):
                         self._widen(session.request)
                     batch.passes.append(call)
-                elif not session.reserved:
-                    break  # it is yet to be admitted
+                elif session not in self._cache.admitted:
+                    break
                 elif isinstance(call.work, Reuse):
                     self._reuse(session, call, call.work)
                 elif batch.rows + _rows(call) > budget or not self._place(session, call, call.work, batch, now):
@@ -286,12 +307,12 @@ class Scheduler:
         batch.is_charged |= self._is_charged(session)
         if len(session.sequences) > NARROW_SEQUENCES:
             self._widen(request)
-        if rows > SHORT_STEP or request.is_wide:
+        session.is_decoding = rows <= SHORT_STEP
+        if session.is_decoding and not request.is_wide:
+            self._note_decoding(session, now)
+        else:
             batch.is_light = False
             request.prefilled += rows
-        else:
-            self._decoded = now
-            self._expect_decoding(request, now)
         if isinstance(step.output, Sample) and len(call.hops) == 1:
             session.logit_bias = step.output.sampling.logit_bias or session.logit_bias
             if session.logit_bias:
@@ -317,7 +338,7 @@ def _age(session: Session) -> float:
 
 
 def _size(session: Session) -> tuple[int, float]:
-    """What the request has had computed, with the rest of this prompt. It stays the same as the prompt advances."""
+    """Sorts the smallest request first. Its size is what it has had computed, and the rest of its present prompt."""
     step = session.queue[0].work
     assert isinstance(step, Step)
     return session.request.prefilled + max(step.extent - step.position, step.inputs.rows), session.since

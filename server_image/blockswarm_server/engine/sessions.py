@@ -40,5 +40,6 @@ class Session:
     sequences: dict[int, Sequence] = field(default_factory=dict)
     queue: deque[Call] = field(default_factory=deque)
     batch: int = 0  # the last one that had a step of it
-    reserved: int = 0  # free pages that are kept for it to grow into; at least one from its admission on
+    reserved: int = 0  # free pages that are kept for it to grow into
+    is_decoding: bool = False  # its last step was a short one
     logit_bias: LogitBias | None = None

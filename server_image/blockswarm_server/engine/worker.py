@@ -149,7 +149,7 @@ class Worker:
     def _loop(self) -> None:
         devices.claim(self.holdings.device)
         torch.set_grad_enabled(False)
-        wait, asked = IDLE_SECONDS, 0.0
+        wait = IDLE_SECONDS
         try:
             while True:
                 with suppress(Empty):
@@ -158,21 +158,18 @@ class Worker:
                         action()
                         action = self._inbox.get_nowait()
                     return
-                wait, asked = POLL_SECONDS, asked or time.monotonic()
+                wait = POLL_SECONDS
                 if self._turns.take():
                     self._due = time.monotonic() + self._patience
-                    wait, asked = self._turn(asked), 0.0
+                    wait = self._turn()
                     self._due = math.inf
                     self._turns.give_back(has_more=self._trains and bool(self._trainer.passes))
         except Exception:
             log.exception("the compute thread has failed")
             self._due = 0.0
 
-    def _turn(self, asked: float) -> float:
-        """One batch of steps, then one stage of a training pass. Returns how long the next turn can wait.
-
-        `asked` is when this server began to wait for the cores.
-        """
+    def _turn(self) -> float:
+        """One batch of steps, then one stage of a training pass. Returns how long the next turn can wait."""
         scheduler, now = self.scheduler, time.monotonic()
         batch = scheduler.next_batch(now, time.time())
         for call in batch.passes:
@@ -184,23 +181,18 @@ class Worker:
         self._trains = bool(self._trainer.passes) and scheduler.may_train
         if batch.steps:
             self._step(batch, now)
-            scheduler.charge(batch, (time.monotonic() - now) * self._sharers)
+            scheduler.charge(batch, time.monotonic() - now)
         else:
             self._report()
         self._sweep()
         if self._trains and self._trainer.passes:
-            self._train(waited=now - asked)
+            self._train()
         elif self.meter and not self._trainer.passes:
             self.meter.refresh()
         self._flush()
         if (self._trains and self._trainer.passes) or ((batch.steps or batch.passes) and scheduler.has_work):
             return 0
         return BLOCKED_SECONDS if self._trainer.passes or scheduler.is_waited_for else IDLE_SECONDS
-
-    @property
-    def _sharers(self) -> float:
-        """Servers that share a device use its time one after another, so a batch takes about this many turns of it."""
-        return self._model.blocks / self.holdings.span.size if self._shares_device else 1.0
 
     def _step(self, batch: Batch, started: float) -> None:
         try:
@@ -234,16 +226,18 @@ class Worker:
             if self.meter:
                 self.meter.observe(batch, seconds)
 
-    def _train(self, waited: float) -> None:
+    def _train(self) -> None:
         (call, _), started = self._trainer.passes[0], time.monotonic()
         self._due += 10 * self._patience
         try:
             if outcome := self._trainer.advance():
                 self.scheduler.outcomes.append((call, outcome))
+            if self.holdings.device.type == "cuda" and self.scheduler.has_decoders:
+                torch.cuda.current_stream().synchronize()  # or stages would pile up before the next decode step
         except Exception as error:
             self._trainer.passes.popleft()
             self._fail([call], error)
-        self.scheduler.charge_training(time.monotonic() - started + waited)
+        self.scheduler.charge_training(time.monotonic() - started)
 
     def _sweep(self) -> None:
         """Lets go of the tapes and adapters that only ended sessions needed."""

@@ -68,7 +68,6 @@ class Roster:
             logged, self.links[address] = reason, wire.Link()
             await asyncio.sleep(REDIAL_SECONDS)
         del self.links[address]
-        self._exchange.advanced.pop(address, None)
 
     def _receive(self, address: str, messages: list[Reply | Status | Broken]) -> None:
         for message in messages:
@@ -85,7 +84,7 @@ class Roster:
         adapters_since = {digest: known.get(digest, time.monotonic()) for digest in report.adapters.values()}
         self._entries[address] = Entry(address, report, status.since, adapters_since)
         if last and last.report.load.advances != report.load.advances:
-            self._exchange.advanced[address] = time.monotonic()
+            self._exchange.advanced = time.monotonic()
         if last and _offer(last.report) == _offer(report):
             return
         log.info("server %s is %s with blocks %s", report.name, report.state, report.serving)

@@ -74,7 +74,7 @@ class Exchange:
         self.ids = count()
         self.calls: dict[int, tuple[_Batch, list[Result], int]] = {}  # with where each result goes
         self.leads: dict[int, Lead] = {}  # by call
-        self.advanced: dict[str, float] = {}  # when each server last reported progress, by its address
+        self.advanced = 0.0  # when any server last reported progress; a route may wait for one that it does not use
 
     def add(self, route: "ServerRoute") -> None:
         self.routes.add(route)
@@ -206,9 +206,8 @@ class ServerRoute:
             if self.leaving:
                 self.lose(self.leaving)
             return
-        advanced = max(self._exchange.advanced.get(hop.address, 0.0) for hop in self.hops)
         for batch in self._batches:
-            if now > max(batch.began, advanced) + batch.timeout + GRACE_SECONDS:
+            if now > max(batch.began, self._exchange.advanced) + batch.timeout + GRACE_SECONDS:
                 cause = "their KV cache is full of sessions that do not end, or a step takes longer than that"
                 self.fail(Failure(f"the servers made no progress for {batch.timeout:.3g} s: {cause}", "timeout"), batch)
                 return

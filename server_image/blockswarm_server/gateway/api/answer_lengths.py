@@ -18,11 +18,14 @@ class AnswerLengths:
         self._lengths = deque([FIRST_GUESS] * 4, maxlen=REMEMBERED)
         self._usual = FIRST_GUESS
 
-    def expect(self, limit: int, ignores_eos: bool) -> int:
-        return limit if ignores_eos else min(limit, self._usual)
+    def expect(self, limit: int) -> int:
+        return min(limit, self._usual)
 
     def observe(self, length: int, reason: FinishReason) -> None:
-        """An answer that was cut off would have been longer, which is news only if it had reached the usual length."""
+        """An answer that its limit cut off has no known length.
+
+        If it was shorter than usual, it tells nothing. Otherwise it counts double, so that the expectation can rise.
+        """
         if reason == "stop" or length >= self._usual:
             self._lengths.append(length if reason == "stop" else 2 * length)
             self._usual = sorted(self._lengths)[int(QUANTILE * len(self._lengths))]

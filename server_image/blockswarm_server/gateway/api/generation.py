@@ -156,7 +156,7 @@ class Generation:
             if not echoed:
                 emit(Start(index))
             started.set()
-        if not self._ignores_eos:
+        if not index and not self._ignores_eos:  # one request's many answers would crowd out everyone else's
             backend.answer_lengths.observe(len(tokens) - len(prompt.tokens), transcript.reason)
         emit(End(index, transcript.flush(), transcript.reason))
 
@@ -188,9 +188,11 @@ class Generation:
         return len(prompt.tokens) + (self._limit or 0)
 
     def _expected_length(self, prompt: Prompt) -> int:
-        return len(prompt.tokens) + self._target.backend.answer_lengths.expect(
-            self._limit_of(prompt), self._ignores_eos
-        )
+        """Streams that share a route cannot evict one another, so each of them needs room for its limit."""
+        limit = self._limit_of(prompt)
+        if self._ignores_eos or self._target.shares_routes:
+            return len(prompt.tokens) + limit
+        return len(prompt.tokens) + self._target.backend.answer_lengths.expect(limit)
 
     def _limit_of(self, prompt: Prompt) -> int:
         if self._limit is not None:

@@ -29,6 +29,7 @@ def divide(contexts: Sequence[int], candidates: Sequence[Sequence[int]], replica
     """Takes the lengths of the contexts and of their candidates."""
     scored = [(index, length, candidates[index]) for index, length in enumerate(contexts) if candidates[index]]
     largest = max((_whole_pages(length) + _fork_room(length, max(rest)) for _, length, rest in scored), default=0)
+    cache_tokens = min(cache_tokens, max(cache_tokens // 2, largest + cache_tokens // 8))  # the rest is for others
     depth = DEPTH if DEPTH * largest <= cache_tokens else 1
     total = sum(length + sum(rest) for _, length, rest in scored)
     work = SHARE_TOKENS if replicas == 1 else min(SHARE_TOKENS, -(-total // (depth * replicas)))

@@ -250,7 +250,7 @@ async def test_a_request_outwaits_its_timeout_behind_one_that_makes_progress(swa
     await until(swarm, cache_is_free)
     with Writer(connection, [9], expected=CACHE_TOKENS) as holder:
         await holder.write(1)
-        with Writer(connection, timeout=1) as patient:
+        with Writer(connection, expected=CACHE_TOKENS, timeout=1) as patient:
             waiting = asyncio.create_task(patient.write(12))
             for _ in range(12):
                 await asyncio.sleep(0.25)
@@ -260,21 +260,23 @@ async def test_a_request_outwaits_its_timeout_behind_one_that_makes_progress(swa
             assert (await waiting, patient.failovers, holder.failovers) == (expected, 0, 0)
 
 
-async def test_a_session_that_waits_at_one_server_keeps_its_cache_at_the_others(swarm, connection, expected):
+async def test_a_session_that_waits_at_one_server_keeps_its_cache_at_the_others(swarm, connection):
     await until(swarm, cache_is_free)
-    with Session(connection, blocks=Span(3, 6), expected=CACHE_TOKENS) as holder:
-        held, state = holder.sequence(), Array.of(torch.zeros(1, 64))
-        await held.append(state)
-        with Writer(connection) as patient, Session(connection, blocks=Span(0, 3), expected=CACHE_TOKENS) as newcomer:
-            waiting = asyncio.gather(patient.write(12), newcomer.sequence().append(Array.of_tokens([5])))
+    with Session(connection, blocks=Span(3, 6)) as holder:
+        held = holder.sequence()
+        await held.append(Array.of(torch.zeros(CACHE_TOKENS - 15, 64)))
+        with Writer(connection, [9]) as patient, Session(connection, blocks=Span(0, 3)) as newcomer:
+            writing = asyncio.create_task(patient.write(1))
+            filling = asyncio.create_task(newcomer.sequence().append(Array.of_tokens([5] * CACHE_TOKENS)))
             for _ in range(int(IDLE_SECONDS) + 2):
                 await asyncio.sleep(1)
-                await held.append(state)
+                await held.append(Array.of(torch.zeros(1, 64)))
+            assert not writing.done() and not filling.done()
             holder.close()
-            await until(swarm, lambda _: len(patient.tokens) == 12)
-            assert (patient.tokens, patient.failovers) == (expected, 0)
+            await writing
+            assert patient.failovers == 0
             patient.close()
-            await waiting
+            await filling
 
 
 async def test_past_the_limit_of_open_routes_comes_a_refusal(swarm, connection, http):

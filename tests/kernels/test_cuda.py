@@ -106,6 +106,16 @@ class TestKernels:
         case = cases.Attention((), heads=1, kv_heads=1, dim=16, **options)
         invariance.check_attention(cuda, case, 280, torch.float32, DEVICE, steps=(1, 20), crowd=16)
 
+    @pytest.mark.parametrize("lines", [1, 600 if ON_GPU else 8], ids=["split", "whole"])
+    @pytest.mark.filterwarnings("ignore:All-NaN slice")
+    def test_a_query_that_overflowed_gives_nan(self, lines, monkeypatch):
+        """A finite result would hide the overflow from the check of the logits. A card's maximum ignores NaN."""
+        monkeypatch.setattr(InterpreterBuilder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax))
+        query, *others = attention_inputs(1, 2)
+        table = table_of([(20, 1)], [[0, 1]])
+        table = torch.cat([table[:1], table[-1:].expand(lines - 1, -1)])
+        assert cuda.attend(query * torch.nan, *others, table, *OPTIONS).isnan().all()
+
     def test_a_context_may_go_round_the_stripes(self):
         check_attend(*(x.half() for x in attention_inputs(1, 270)), table_of([(4300, 1)], [list(range(270))]))
 

@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 from blockswarm_server.kernels import cuda  # noqa: E402
 from blockswarm_server.kernels.cuda.card import card_of  # noqa: E402
+from blockswarm_server.kernels.cuda.linear import multiply_bank  # noqa: E402
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}  # the most that one block may have
 
@@ -104,6 +105,15 @@ def test_every_tile_feeds_the_tensor_cores_alike(pretend, capability, dtype, for
         assert all(len(found) == 1 for found in instructions)
         ways.append((instructions, [set(re.findall(r"kWidth = \d+", code["ttgir"])) for code in products]))
     assert ways[0] == ways[1] == ways[2]
+
+
+@pytest.mark.parametrize("width", [576, 1024, 4096])
+def test_the_compiler_keeps_a_products_shares_apart(pretend, width):
+    """Many rows must add each share's sum to the others', in the loop and after it, as `_add` does for few rows."""
+    kernels, matrix = pretend(90), torch.zeros(128, width, dtype=torch.bfloat16)
+    cuda.pack(Matrix("none", matrix), matrix.dtype, matrix.device)(matrix.repeat(2, 1))
+    multiply_bank(matrix.repeat(2, 1), matrix)
+    assert [kernel.asm["ttgir"].count("arith.addf") for kernel in kernels] == [2, 2]
 
 
 def test_no_step_compiles_after_the_warm_up(pretend):

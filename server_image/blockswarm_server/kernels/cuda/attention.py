@@ -169,7 +169,8 @@ def _merge(
     for stripe in tl.static_range(STRIPES):
         states = places * STRIPES + stripe
         peak, total = tl.load(peaks + states, live, 0.0), tl.load(totals + states, live, 0.0)
-        mixed = tl.load(parts + states[:, None] * DIM + dims, (total > 0)[:, None] & (dims < DIM), 0.0)
+        filled = total != 0  # a total of NaN counts, so that an overflow reaches the result
+        mixed = tl.load(parts + states[:, None] * DIM + dims, filled[:, None] & (dims < DIM), 0.0)
         all_peak, all_total, all_mixed = _merged(all_peak, all_total, all_mixed, peak, total, mixed)
     result = all_mixed / tl.maximum(all_total, 1e-30)[:, None]
     tl.store(out + places[:, None] * DIM + dims, result, live[:, None] & (dims < DIM))

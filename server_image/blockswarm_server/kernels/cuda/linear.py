@@ -206,7 +206,8 @@ def _product(
 ) -> Tensor:
     """`weights` are the codes, scales, zeros and levels. Their columns are cut into at most `shares`."""
     (rows, width), height, early = x.shape, len(weights[0]), card_of(x.device).launches_early
-    share = triton.cdiv(width, shares * tile.inputs) * tile.inputs
+    # A share takes at least two steps. With one, Triton would fold the adding of shares into the product's own sum.
+    share = max(triton.cdiv(width, shares * tile.inputs), 2) * tile.inputs
     columns = share if rows <= FEW_ROWS else width
     splits, out = triton.cdiv(width, columns), x.new_empty(rows, height)
     parts = out if splits == 1 else x.new_empty(splits, rows, height, dtype=torch.float32)

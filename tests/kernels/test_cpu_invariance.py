@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from blockswarm.protocol import PAGE_TOKENS
 from blockswarm_server.kernels import cpu
 from blockswarm_server.kernels.cpu.crew import crew
 from tests.kernels import cases, invariance
@@ -50,6 +51,18 @@ def test_adapters(dtype):
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention(name, dtype):
     invariance.check_attention(cpu, cases.ATTENTIONS[name], 2100, dtype)
+
+
+def test_many_forks_of_a_long_context_need_little_scratch_memory():
+    """Forks share their pages, so the cache's size does not bound their states. The last forks are not cut."""
+    forks, pages = 1024, 6400
+    cache, inputs = torch.randn(pages, 2, 1, PAGE_TOKENS, 16), torch.randn(1, 6, 16).expand(forks, -1, -1)
+    table = cases.attention_table([(pages * PAGE_TOKENS - 1, 1)], [list(range(pages))])[:1].repeat(forks, 1)
+    table[:, 0] = torch.arange(forks)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = cpu.attend(*inputs.split([4, 1, 1], 1), cache, table, 0.25, 0, 0.0, None)
+    assert 1 << 20 < max(event.nbytes() for event in profile.profiler.kineto_results.events()) < 130 << 20
+    invariance.assert_same_bits(out, out[:1].expand_as(out))
 
 
 def test_float16():

@@ -20,6 +20,7 @@ from blockswarm_server.kernels.cpu.vectors import Multiplier, Pointer
 from blockswarm_server.kernels.reference import TABLE_HEADER
 
 SEGMENT_CHUNKS = 2
+SAVED_BYTES = 128 << 20  # of states, after which no more steps are cut; forks of a long context would need gigabytes
 SERIAL_ROWS = 4  # so few are written to the cache sooner than threads are started
 WHOLE_CONTEXT = 2**30  # a window that hides nothing
 
@@ -83,6 +84,9 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
     scoring = Scoring(scale, window, softcap if capped else None, slopes)
     flash = Flash(replace(multiplier, depth=1) if dim % 2 else multiplier, dim, scoring, cache)
 
+    # For each line: its first task, its first saved state, and how many segments each KV head has finished.
+    plan = frame.scratch(torch.int64, lines + 1, 2 + kv_heads)
+
     def first_page(position: Value) -> Value:
         return maximum(position - window + 1, 0) // PAGE_TOKENS
 
@@ -90,7 +94,8 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
         first, count, position = (table.at(line)[column] for column in range(TABLE_HEADER))
         tiles = ceil_div(count * group, flash.tile_rows)
         chunks = ceil_div(position + count, CHUNK) - first_page(position) // CHUNK_PAGES
-        segments = select(tiles.equals(1), ceil_div(chunks, SEGMENT_CHUNKS), 1)
+        has_room = plan.at(line)[1] < SAVED_BYTES // (flash.state_size * torch.float32.itemsize)
+        segments = select(tiles.equals(1) & has_room, ceil_div(chunks, SEGMENT_CHUNKS), 1)
         return Step(first, count, position, table.at(line) + TABLE_HEADER, tiles, chunks, segments)
 
     def check(step: Step) -> None:
@@ -132,14 +137,12 @@ def kernel(multiplier: Multiplier, dim: int, capped: bool, sloped: bool, frame: 
                 flash.merge(tile, merged, states(chunk))
             flash.finish(tile, merged, out)
 
-    # For each line: its first task, its first saved state, and how many segments each KV head has finished.
-    plan = frame.scratch(torch.int64, lines + 1, 2 + kv_heads)
     tasks, states, scores, keys = (Variable(0) for _ in range(4))
     for line in loop(0, lines):
+        plan.at(line)[0], plan.at(line)[1] = tasks, states
         step = read(line)
         with when(~step.count.equals(0)):
             check(step)
-        plan.at(line)[0], plan.at(line)[1] = tasks, states
         for kv_head in loop(0, kv_heads):
             plan.at(line)[2 + kv_head] = 0
         tasks.set(tasks + kv_heads * step.tiles * step.segments)

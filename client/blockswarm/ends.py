@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blockswarm.checkpoint import Checkpoint, name_of
+from blockswarm.checkpoint import Checkpoint
+from blockswarm.inventory import name_of
 
 
 def _load(checkpoint: Checkpoint, skeleton: Any, device: torch.device, *names: str) -> Any:

@@ -10,6 +10,7 @@ from transformers.integrations.neftune import activate_neftune
 
 from blockswarm import AutoDistributedModel, AutoDistributedModelForCausalLM, SwarmError
 from blockswarm import AutoDistributedModelForSequenceClassification as Classifier
+from blockswarm.checkpoint import Checkpoint
 from blockswarm.models.head import ClientHead
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import multimodal_gemma
@@ -89,6 +90,9 @@ EDITS = {
     "embeddings in place": lambda model: model.get_input_embeddings().weight[IDS[0, 0]].neg_(),
     "embeddings through data": lambda model: model.get_input_embeddings().weight.data.mul_(2),
     "head through data": lambda model: model.lm_head.weight.data[-1].neg_(),
+    "head through numpy": lambda model: model.lm_head.weight.detach().numpy()[-1].fill(1),
+    "head's data replaced": lambda model: setattr(model.lm_head.weight, "data", -model.lm_head.weight.data),
+    "head edited between casts": lambda model: (model.lm_head, model.double().lm_head.weight.neg_(), model.float()),
     "norm in place": lambda model: final_norm(model).weight.add_(1),
     "norm's epsilon": lambda model: vars(final_norm(model)).update(eps=1.0, variance_epsilon=1.0),
     "new embeddings": lambda model: model.set_input_embeddings(nn.Embedding(272, 64)),
@@ -154,6 +158,21 @@ def test_ends_that_were_only_looked_at_stay_on_the_servers_and_out_of_the_saved_
     monkeypatch.setattr(ClientHead, "forward", None)
     assert torch.equal(generated_logits(ours), expected)
     assert not ours.state_dict() and not list(ours.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@torch.no_grad()
+def test_ends_that_were_only_used_are_not_compared_for_every_token(pair, monkeypatch, dtype):
+    ours, _ = pair
+    embeddings, head, norm = ours.get_input_embeddings(), ours.lm_head, final_norm(ours)
+    ours.to(dtype)
+    monkeypatch.setattr(Checkpoint, "holds", None)
+    with ours.inference_session():
+        head(norm(ours.model(inputs_embeds=embeddings(IDS))[0]))
+        monkeypatch.setattr(ours, "_embed", None)  # ids go to the servers as ids
+        ours(IDS[:, :1])
+        ours.generate(IDS[:, :1], max_new_tokens=1)
+    assert not ours.state_dict()
 
 
 def test_unfrozen_ends_are_parameters_and_get_the_local_gradients(pair):

@@ -153,7 +153,7 @@ class DistributedModel(DistributedPreTrainedModel):
     def _enter(self, batch: Batch, before: list[int], position_ids: Tensor | None = None) -> Batch:
         """What the first block takes, in rows that have `before` tokens already.
 
-        Ids stay ids, unless the caller has been given the embeddings. Looking up costs less than finding out whether
+        Ids stay ids, unless the caller may have changed the embeddings. Looking up costs less than finding out whether
         they were edited, and gives what the servers would.
         """
         if position_ids is not None:
@@ -164,7 +164,7 @@ class DistributedModel(DistributedPreTrainedModel):
             longest = int(batch.positions(before).max()) + 1  # padding does not count
             if longest > limit:
                 raise SwarmError(f"{longest} tokens are past the swarm's context of {limit}", "too_large")
-        stays = not batch.inputs.is_floating_point() and not self._ends.exposed(Embeddings)
+        stays = not batch.inputs.is_floating_point() and not self._ends.may_be_changed(Embeddings)
         return batch if stays else self._embed(batch, before)
 
     def _embed(self, batch: Batch, before: list[int]) -> Batch:

@@ -18,6 +18,7 @@ from blockswarm.ends import Embeddings, load_final_norm
 from blockswarm.inventory import stock_name
 from blockswarm.models.head import ClientHead
 from blockswarm.models.hooks import is_hooked
+from blockswarm.models.writes import WriteWatch
 
 Loader = Callable[[Checkpoint, Any, torch.device], nn.Module]
 
@@ -51,6 +52,7 @@ class Ends:
         self._checkpoint, self._training = checkpoint, False
         self._holders = nn.ModuleDict()
         self._exposed: dict[str, _Original] = {}  # what the caller has been given
+        self._writes = WriteWatch()
 
     def holder(self, load: Loader) -> Any:
         """For the model's own use."""
@@ -72,7 +74,10 @@ class Ends:
             modules = [self._module(each) for each in names]
             for module in modules[1:]:
                 module.weight = modules[0].weight
-            self._exposed |= {each: _Original(one, _attributes(one)) for each, one in zip(names, modules, strict=True)}
+            for each, module in zip(names, modules, strict=True):
+                self._exposed[each] = _Original(module, _attributes(module))
+                for key, tensor in _state(each, module).items():
+                    self._writes.watch(key, tensor)
         return self._module(name)
 
     def replace(self, name: str, module: nn.Module) -> None:
@@ -92,6 +97,10 @@ class Ends:
         """Whether the servers' copy would give another result, or no gradient."""
         return any(self._is_changed(name, module) for name, module in self.exposed(load).items())
 
+    def may_be_changed(self, load: Loader) -> bool:
+        """Like `is_changed`, but it compares no weights: those that may have been written to count as changed."""
+        return not all(self._is_untouched(name, module) for name, module in self.exposed(load).items())
+
     @staticmethod
     @contextmanager
     def comparing_once() -> Iterator[None]:
@@ -105,7 +114,12 @@ class Ends:
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         """Takes the function that `nn.Module.to` applies to each tensor."""
         self.anchor = function(self.anchor)
+        state = nn.ModuleDict(self.exposed()).state_dict()
+        untouched = {key: one.untyped_storage() for key, one in state.items() if self._writes.is_untouched(key, one)}
         self._holders._apply(function)
+        for key, tensor in nn.ModuleDict(self.exposed()).state_dict().items():
+            if key in untouched and tensor.untyped_storage() is not untouched[key]:  # a cast or a move is no edit
+                self._writes.watch(key, tensor)
 
     def train(self, mode: bool) -> None:
         self._training = mode
@@ -159,18 +173,30 @@ class Ends:
         load, attribute = PLACES[name]
         return getattr(self.holder(load), attribute)
 
+    def _runs_stock_code(self, name: str, module: nn.Module) -> bool:
+        return _Original(module, _attributes(module)) == self._exposed[name] and not is_hooked(module)
+
+    def _is_untouched(self, name: str, module: nn.Module) -> bool:
+        return self._runs_stock_code(name, module) and all(
+            not one.requires_grad and self._writes.is_untouched(key, one) for key, one in _state(name, module).items()
+        )
+
     def _is_changed(self, name: str, module: nn.Module) -> bool:
-        if _Original(module, _attributes(module)) != self._exposed[name] or is_hooked(module):
+        if not self._runs_stock_code(name, module):
             return True
-        # No version counter sees an edit through `.data`, so the weights themselves are compared.
         verdicts = {} if (kept := _verdicts.get()) is None else kept
         if module not in verdicts:
-            state = module.state_dict(prefix=f"{name}.", keep_vars=True)
+            state = _state(name, module)
             verdicts[module] = any(one.requires_grad or not self._is_stored(key, one) for key, one in state.items())
         return verdicts[module]
 
     def _is_stored(self, key: str, tensor: Tensor) -> bool:
-        return self._checkpoint.holds(stock_name(key, self._checkpoint.outline.base_model_prefix), tensor)
+        name = stock_name(key, self._checkpoint.outline.base_model_prefix)
+        return self._writes.is_untouched(key, tensor) or self._checkpoint.holds(name, tensor)
+
+
+def _state(name: str, module: nn.Module) -> dict[str, Tensor]:
+    return module.state_dict(prefix=f"{name}.", keep_vars=True)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

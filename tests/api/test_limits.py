@@ -5,6 +5,8 @@ import gzip
 import json
 import os
 import signal
+import subprocess
+import sys
 from contextlib import suppress
 from functools import partial
 
@@ -268,3 +270,13 @@ def test_workers_that_were_killed_are_replaced(endless):
         process.send_signal(signal.SIGKILL)
     psutil.wait_procs([parent])
     assert texts.encode("Hello").tokens == tokens
+
+
+def test_loading_a_tokenizer_starts_no_thread_for_each_core(tmp_path):
+    """Each would bring buffers that count against a worker's memory, which on a large node would leave too little."""
+    program = (
+        "import os, sys; from blockswarm_server.gateway.tokenizer import worker;"
+        "worker._load(sys.argv[1], 'model'); print(len(os.listdir('/proc/self/task')))"
+    )
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path], env=environment) == b"1\n"

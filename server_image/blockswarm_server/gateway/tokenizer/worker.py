@@ -48,6 +48,9 @@ def main(folder: str, name: str) -> None:
 
 def _load(folder: Path, name: str) -> "Encoder | Failure":
     os.environ |= {"TOKENIZERS_PARALLELISM": "false", "TIKTOKEN_CACHE_DIR": "", "TRANSFORMERS_VERBOSITY": "error"}
+    os.environ["OPENBLAS_NUM_THREADS"] = (
+        "1"  # NumPy would reserve 40 MB of a worker's limit for each of the node's cores
+    )
     sys.modules["torch"] = None  # type: ignore[assignment]  # without it, transformers needs a third of the memory
     from blockswarm_server.gateway.tokenizer.encoder import Encoder
 

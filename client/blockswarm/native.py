@@ -42,7 +42,9 @@ class Strict(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
 class PromptOptions(Strict, frozen=True, kw_only=True):
     """How a text or a chat becomes tokens. The last three are those of transformers' `apply_chat_template`."""
 
-    add_special_tokens: bool = True  # to a text, as the tokenizer does; a chat has those of its template
+    # To a text, as the tokenizer does; a chat has those of its template. A default from a factory is always sent, so
+    # that it also holds at a gateway whose own default is false.
+    add_special_tokens: bool = msgspec.field(default_factory=lambda: True)
     add_generation_prompt: bool | None = None  # None adds it, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -120,7 +122,7 @@ class ScoreRequest(Request, frozen=True, kw_only=True):
 class TokenizeRequest(Request, frozen=True, kw_only=True):
     texts: list[Context]
     candidates: list[list[Text]] | None = None  # a list for each text, to be tokenized as they would be for scoring
-    options: PromptOptions = msgspec.field(default_factory=PromptOptions)
+    options: PromptOptions | None = None
 
 
 class BaseEvent(Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):

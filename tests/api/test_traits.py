@@ -15,6 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForC
 
 from blockswarm import AutoDistributedModelForCausalLM
 from blockswarm.cli import main
+from blockswarm.native import GenerateOptions, encode_json
 from tests.api.gateway import post
 from tests.api.oracle import Oracle, assert_scores
 from tests.api.texts import assistant, user
@@ -127,6 +128,15 @@ def test_the_models_have_their_traits(oracle, traits):
     generate = pipeline("text-generation", model=oracle.model, tokenizer=oracle.tokenizer)
     [answer] = generate(CHAT, generation_config=GenerationConfig(do_sample=False, max_new_tokens=12, eos_token_id=ends))
     assert answer["generated_text"][-1]["content"] == ANSWER
+
+
+def test_a_client_that_expects_no_bos_is_refused_and_a_gateway_is_always_told_to_add_one(running, oracle):
+    body, aiohttp = {"texts": [PROMPT]}, {"User-Agent": "Python/3.11 aiohttp/3.12.0"}
+    status, answer = post(running, "/v1/tokenize", json.dumps(body), aiohttp)
+    assert status == 400 and b"upgrade the blockswarm package" in answer
+    for sent, headers in (body, {}), (body | {"options": {}}, aiohttp):
+        assert json.loads(post(running, "/v1/tokenize", json.dumps(sent), headers)[1])["rows"] == [oracle.ids(PROMPT)]
+    assert json.loads(encode_json(GenerateOptions())) == {"add_special_tokens": True}
 
 
 @pytest.mark.parametrize("prompt", [PROMPT, "Hello世", ""])

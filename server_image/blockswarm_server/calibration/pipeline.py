@@ -10,7 +10,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import AutoTokenizer
 
 from blockswarm.checkpoint import Checkpoint
 from blockswarm.ends import Embeddings, Head, load_final_norm
@@ -35,6 +33,7 @@ from blockswarm_server.engine import device as devices
 from blockswarm_server.engine.architecture import Architecture, experts_name, linears
 from blockswarm_server.kernels import Kernels
 from blockswarm_server.kernels.quantize import INT4_GROUP
+from blockswarm_server.tokenizer_files import load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -93,18 +92,11 @@ def _scheme(settings: CalibrationSettings, architecture: Architecture) -> Scheme
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
-    config = deepcopy(checkpoint.whole_config)
-    config.name_or_path = checkpoint.name  # transformers corrects some repositories' tokenizer class by their name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            checkpoint.folder, config=config, trust_remote_code=False, mistral_format=False
-        )
-    except Exception as error:  # each tokenizer's reader has exceptions of its own
+        return load_tokenizer(checkpoint.folder, checkpoint.name)
+    except Exception as error:
         cause = " ".join(str(error).split())
         raise SwarmError(f"{checkpoint.name} has no tokenizer that can be loaded: {cause:.300}") from None
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # without files, transformers makes an empty one
-        raise SwarmError(f"{checkpoint.name} has no tokenizer, so the data cannot be read")
-    return tokenizer
 
 
 def _draw(settings: CalibrationSettings, architecture: Architecture) -> Samples:

@@ -18,6 +18,7 @@ from blockswarm.native import (
     GenerateRequest,
     Model,
     Pinned,
+    PromptOptions,
     Request,
     ScoreRequest,
     Text,
@@ -83,7 +84,10 @@ class Native:
 
         async def produce(outbox: Outbox[Event]) -> None:
             target = await self._backend.target(body, pacer)
-            rows = await target.encode(body.texts, body.options, body.candidates, limit=MAX_REQUEST_TOKENS)
+            if target.vocabulary.adds_tokens:
+                _refuse_outdated_client(request, body)
+            options = body.options or PromptOptions()
+            rows = await target.encode(body.texts, options, body.candidates, limit=MAX_REQUEST_TOKENS)
             for group, tokens in _groups(rows):
                 await outbox.room(backlog=0)
                 await pacer.spend(tokens)
@@ -123,6 +127,14 @@ def _check_pairs(contexts: list[Context], candidates: list[list[Text]]) -> None:
         raise SwarmError(f"{len(contexts)} contexts come with {len(candidates)} lists of candidates")
     check_count(len(contexts), MAX_JOBS, "contexts")
     check_count(sum(map(len, candidates)), MAX_CANDIDATES, "candidates")
+
+
+def _refuse_outdated_client(request: web.Request, body: TokenizeRequest) -> None:
+    """A `Swarm` that sends no options sends its candidates as texts, and would train on them with a BOS before each."""
+    is_outdated = body.options is None and "aiohttp/" in request.headers.get("User-Agent", "")
+    if is_outdated and any(isinstance(text, str) for text in body.texts):
+        advice = 'upgrade the blockswarm package, or send "options": {} from a client of your own'
+        raise SwarmError(f"this gateway adds the tokenizer's special tokens to every text; {advice}")
 
 
 def _groups(rows: list[Row]) -> Iterator[tuple[list[Row], int]]:

@@ -47,6 +47,7 @@ class Vocabulary:
         self._openings = description.openings
         self.special = description.special
         self._special_ids = {self._spellings[token].decode(errors="replace"): token for token in self.special}
+        self.adds_tokens = description.adds_tokens
         self.has_chat_template = description.has_chat_template
         self.fingerprint = description.fingerprint
 

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-from transformers import AutoConfig, AutoTokenizer
 from transformers.utils.chat_template_utils import _CONTROL_TOKEN_END, _CONTROL_TOKEN_START, encode_marked_chat
 
 from blockswarm.errors import SwarmError
@@ -24,6 +23,7 @@ from blockswarm_server.gateway.tokenizer.messages import (
 )
 from blockswarm_server.gateway.tokenizer.spelling import spell
 from blockswarm_server.gateway.tokenizer.template import ChatTemplate
+from blockswarm_server.tokenizer_files import load_tokenizer
 
 USUAL_TOKEN_BYTES = 4  # a text with more than this for each token of its limit is counted before it is tokenized
 PIECE_CHARACTERS = 1 << 14  # it is counted in pieces of this size
@@ -36,10 +36,8 @@ class Encoder:
 
     def __init__(self, folder: Path, name: str) -> None:
         self._name = name
-        self._tokenizer = tokenizer = _load(folder, name)
+        self._tokenizer = tokenizer = load_tokenizer(folder, name)
         self._added = {id: token.content for id, token in tokenizer.added_tokens_decoder.items()}
-        if not tokenizer.get_vocab().keys() - {*self._added.values(), "▁"}:
-            raise ValueError("no file holds its vocabulary")  # transformers makes an empty tokenizer then
         tokenizer.encode("")  # turns off any truncation or padding that tokenizer.json has, for `_encode` too
         source = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
         flagged = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -48,6 +46,7 @@ class Encoder:
             special=frozenset(flagged if tokenizer.is_fast else tokenizer.all_special_ids),
             bos=tokenizer.bos_token_id,
             eos=tokenizer.eos_token_id,
+            adds_tokens=bool(self._encode("", special=True)),
             has_chat_template=bool(tokenizer.chat_template),
             fingerprint=hashlib.sha256(f"{source}{tokenizer.chat_template}".encode()).hexdigest(),
         )
@@ -178,10 +177,3 @@ class Encoder:
 def _too_long(limit: int, what: str) -> SwarmError:
     """Agent frameworks look for the first words, and then shorten their history."""
     return SwarmError(f"the model's maximum context length is {limit} tokens, but {what} needs more")
-
-
-def _load(folder: Path, name: str) -> Any:
-    """transformers corrects the tokenizer class of some repositories by their name, which the folder lacks."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.name_or_path = name
-    return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, mistral_format=False)

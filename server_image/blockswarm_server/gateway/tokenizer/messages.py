@@ -21,6 +21,7 @@ class Description(Struct, tag=True, array_like=True):
     special: frozenset[int] = frozenset()
     bos: int | None = None
     eos: int | None = None
+    adds_tokens: bool = False  # such as a BOS, to every text
     has_chat_template: bool = False
     fingerprint: str = ""  # equal for versions that turn text into the same tokens
 

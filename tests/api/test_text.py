@@ -1,8 +1,12 @@
 """Text becomes tokens, and tokens become text piece by piece, as in transformers, for every kind of tokenizer."""
 
 import json
+import sys
 from array import array
+from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 from hypothesis import given
@@ -10,6 +14,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from blockswarm import SwarmError
+from blockswarm.protocol import ModelInfo
+from blockswarm_server.gateway.api.target import Backend
 from tests.api.texts import Texts, assistant, templated, user
 from tests.support import tokenizers
 from tests.support.models import SMOL
@@ -223,6 +229,18 @@ def test_a_model_without_a_tokenizer_that_loads_takes_token_ids(tmp_path, save):
         for needs_text in (partial(texts.encode, "a"), partial(texts.transcribe, [3], stop="a")):
             with pytest.raises(SwarmError, match=r"no tokenizer that loads \(.+\); send it token ids"):
                 needs_text()
+
+
+async def test_a_tokenizer_whose_process_died_while_loading_is_loaded_by_the_next_request(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    tokenizers.byte_level(tmp_path)
+    backend = Backend(SimpleNamespace(folder=AsyncMock(return_value=tmp_path)), None)
+    info = ModelInfo("model", "1", "float32", "none", 6, 64, 49152, 2048)
+    with monkeypatch.context() as patch, pytest.raises(SwarmError, match="process died"):
+        patch.setattr(sys, "executable", "false")
+        await backend.vocabulary(info, 120)
+    with closing(await backend.vocabulary(info, 120)) as vocabulary:
+        assert vocabulary.fingerprint
 
 
 def test_a_sampling_default_that_is_out_of_range_is_left_out(tmp_path):

@@ -66,6 +66,8 @@ class Backend:
         loading = self._vocabularies[info]
         if not loading.done() and not (await asyncio.wait([loading], timeout=timeout))[0]:
             raise SwarmError(f"the tokenizer of {info.name} is still loading", "unavailable")
+        if loading.exception() and self._vocabularies.get(info) is loading:
+            del self._vocabularies[info]  # so that the next request tries again
         return loading.result()
 
 

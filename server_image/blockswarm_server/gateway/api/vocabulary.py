@@ -5,6 +5,7 @@ import json
 import logging
 from array import array
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, cast
@@ -61,15 +62,20 @@ class Vocabulary:
 
     @classmethod
     async def load(cls, info: ModelInfo, folder: Path) -> Self:
-        pool = Pool(folder, info.name)
-        try:
-            [description] = await pool.run(Describe(), 0)
-        except SwarmError as error:
-            pool.close()
-            problem = f"{info.name} has no tokenizer that loads ({error}); send it token ids"
-            log.warning("%s", problem)
-            return cls(info, folder, pool, Description(), problem)
-        return cls(info, folder, pool, description, "")
+        """Raises where another attempt may succeed, as when the tokenizer's process was killed."""
+        with ExitStack() as stack:
+            pool = stack.enter_context(closing(Pool(folder, info.name)))
+            try:
+                [description] = await pool.run(Describe(), 0)
+            except SwarmError as error:
+                if error.code == "internal":
+                    raise
+                problem = f"{info.name} has no tokenizer that loads ({error}); send it token ids"
+                log.warning("%s", problem)
+                return cls(info, folder, pool, Description(), problem)
+            vocabulary = cls(info, folder, pool, description, "")
+            stack.pop_all()
+            return vocabulary
 
     def close(self) -> None:
         self._pool.close()

@@ -36,7 +36,7 @@ class Footprint:
         outside = sum(weight.numel() for weight in architecture.skeleton.base_model.parameters())
         outside -= sum(weight.numel() for weight in architecture.layers.parameters())
         rope = 4 * architecture.max_context * architecture.head_dim * item
-        # CUDA graphs keep the scratch memory in which long batches decode a matrix, or two that are joined.
+        # On a GPU, a backward pass or a long batch on sm_75 decodes a matrix, or two that are joined, into scratch.
         decoded = max(map(prod, linears(architecture.layers[0]).values())) * 2 * item if format != "none" else 0
         return cls(
             blocks=architecture.blocks,

@@ -82,9 +82,16 @@ def _choose(logits: Tensor, rows: list[_Row]) -> list[_Choice]:
             tokens[at] = token
     logprobs, counts = [math.nan] * len(rows), [getattr(row.output, "top", 0) for row in rows]
     if any(_is_scored(row.output) for row in rows):
-        scores = scores.log_softmax(-1)
+        scores = _log_softmax(scores)
         logprobs = _at(scores, tokens)
     return list(map(_Choice, tokens, logprobs, _top(scores, counts), map(math.isfinite, peaks)))
+
+
+def _log_softmax(scores: Tensor) -> Tensor:
+    """On a GPU the order of a row's sum depends on the row's alignment, so all rows are given the same."""
+    if scores.is_cuda and (padding := -scores.shape[1] % 4):
+        return F.pad(scores, (0, padding), value=-math.inf).log_softmax(-1)[:, :-padding]
+    return scores.log_softmax(-1)
 
 
 def _is_scored(output: Logits | Score | Sample) -> bool:

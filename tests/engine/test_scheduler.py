@@ -86,6 +86,12 @@ def test_a_short_answer_starts_in_pages_that_a_long_one_will_not_reach_before_it
     assert run(queue, call(2, step(0, 40), expected=300), call(3, step(0, 40), expected=1500)) == [2]
 
 
+def test_a_prompt_that_is_admitted_counts_in_full_before_it_is_read():
+    queue, keys = scheduler(2048), [bytes([page]) for page in range(56)]
+    run(queue, *(call(session, Reuse(0, keys), expected=1100) for session in range(1, 9)))
+    assert [call.session for call, _ in queue.outcomes] == [1]
+
+
 def test_a_replay_may_overwrite_a_cached_prefix_that_fills_most_of_the_cache():
     """The first server of a new route has found it, and a later one has not."""
     queue, keys = scheduler(256), [bytes([page]) for page in range(12)]

@@ -37,10 +37,10 @@ class CacheManager:
         self._check_fits(known)
         total = min(max(known, pages_for(session.expected)), self._pages.count)
         needed = total - sum(map(self._pages.is_held, found))
-        if self._pages.free < needed + self._reserved:
-            growth = total - known + 1  # streams grow at one pace, so no other grows by more while this one runs
-            if not self._make_room(session, needed, growth, batch, now):
-                return False
+        session.growth = total - known + 1  # streams grow at one pace, so no other grows by more while this one runs
+        is_short = self._pages.free < needed + self._reserved
+        if is_short and not self._make_room(session, needed, session.growth, batch, now):
+            return False
         self.admitted[session] = None
         self._reserve(session, max(1, total))
         return True
@@ -136,8 +136,9 @@ class CacheManager:
                 idle.append(other)
             elif other.since > session.since:
                 younger.append(other)
-            elif other is not session:
-                needed += min(other.reserved, growth)
+            elif growth and other is not session:
+                unread = max(0, other.reserved - other.growth)  # a prompt takes its pages all at once
+                needed += min(other.reserved, unread + growth)
         if needed <= self._pages.free:
             return True
         victims = sorted(idle, key=lambda other: other.active) + sorted(younger, key=lambda other: -other.since)

@@ -41,5 +41,6 @@ class Session:
     queue: deque[Call] = field(default_factory=deque)
     batch: int = 0  # the last one that had a step of it
     reserved: int = 0  # free pages that are kept for it to grow into
+    growth: int = 0  # the pages that its admission reserved beyond those of its prompt
     is_decoding: bool = False  # its last step was a short one
     logit_bias: LogitBias | None = None

@@ -97,6 +97,7 @@ def oracle(folder):
 @pytest.fixture(scope="module")
 def running(folder):
     with LocalSwarm(folder, [(0, 2)]) as running:
+        post(running, "/v1/describe", "{}")  # while the tokenizer loads, a heartbeat may give a refusal the status 200
         yield running
 
 
